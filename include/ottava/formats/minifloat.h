@@ -1,0 +1,33 @@
+// The magnitudes of a small IEEE-style float. Branch-free, and free of subnormal arithmetic.
+#pragma once
+
+#include "ottava/bits.h"
+
+namespace ottava {
+
+template <int ExponentBits, int MantissaBits>
+struct MiniFloat {
+  static constexpr int kMantissaBits = MantissaBits;
+  static constexpr int kMinExponent = 2 - (1 << (ExponentBits - 1));
+  static constexpr int kDroppedBits = 23 - MantissaBits;
+
+  /// The code nearest to a magnitude within range, ties to even.
+  OTTAVA_INLINE static uint32_t encode_magnitude(float magnitude) {
+    const uint32_t binade =
+        larger(bits_of(magnitude) & kInfinityBits, power_of_two_bits(kMinExponent));
+    // The last bit of `anchor` is worth one step of this binade, so the adder does the rounding.
+    const uint32_t anchor = binade + (kDroppedBits << 23);
+    const uint32_t steps = bits_of(magnitude + float_of(anchor)) - anchor;
+    return steps + ((binade - power_of_two_bits(kMinExponent)) >> kDroppedBits);
+  }
+
+  /// The value of a finite code without its sign.
+  OTTAVA_INLINE static float decode_magnitude(uint32_t code) {
+    const float normal = float_of((code << kDroppedBits) + power_of_two_bits(kMinExponent - 1));
+    const float subnormal = static_cast<float>(static_cast<int32_t>(code)) *
+                            float_of(power_of_two_bits(kMinExponent - MantissaBits));
+    return code < (1U << MantissaBits) ? subnormal : normal;
+  }
+};
+
+}  // namespace ottava

@@ -1,0 +1,56 @@
+// A linear layer: Y = X W^T + b, dX = dY W, dW = dY^T X.
+#pragma once
+
+#include <span>
+
+#include "ottava/matmul.h"
+#include "ottava/recipe.h"
+
+namespace ottava {
+
+/// A delayed recipe's state is an fp32 matrix with one History row for each of these.
+enum Role : int { kInput, kWeight, kGradOutput, kRoleCount };
+
+/// Floats that forward leaves for backward: the amax of X and of W, where they are of use.
+inline constexpr int64_t kSavedAmaxCount = 2;
+
+struct LinearForward {
+  Matrix input;    ///< X[tokens, in]
+  Operand weight;  ///< W[out, in], in high precision or already cast
+  Matrix bias;     ///< one row, or absent
+  Matrix output;   ///< Y[tokens, out]; its dtype is the precision of the layer
+  Matrix state;    ///< for a delayed recipe; only read, so that recomputation changes nothing
+  /// Receives X^T[in, tokens] for dW. Absent if no dW follows, or unless saves_fp8_input.
+  Quantized saved_input;
+  float* saved_amax = nullptr;  ///< kSavedAmaxCount floats, or null if no backward follows
+  float* input_amax = nullptr;  ///< X's amax if its producer took it; spares a read of X
+};
+
+struct LinearBackward {
+  Matrix grad_output;  ///< dY[tokens, out]
+  Operand input_t;     ///< X^T[in, tokens]: forward's saved_input, or else X transposed
+  Operand weight_t;    ///< W^T[in, out], in high precision or already cast
+  Matrix state;        ///< for a delayed recipe; records this pass's amaxes
+  float* saved_amax = nullptr;
+  /// The results. Each may be absent, and then so may the operand that only it needs.
+  Matrix grad_input;
+  Matrix grad_weight;
+  Matrix grad_bias;
+  bool accumulate_grad_input = false;
+  bool accumulate_grad_weight = false;
+};
+
+/// Whether dW takes X in FP8. If not, the caller keeps X itself for backward.
+bool saves_fp8_input(const Recipe& recipe);
+
+/// Both run `recipe` as it is; see `resolve`.
+void linear_forward(const Context& context, const Recipe& recipe, const LinearForward& layer);
+void linear_backward(const Context& context, const Recipe& recipe, const LinearBackward& layer);
+
+/// Row `role` of a layer's delayed-scaling state, or null for a recipe without one.
+float* history_state(const Recipe& recipe, const Matrix& state, Role role);
+
+/// Ends a step of delayed scaling for any number of operands.
+void advance_histories(const Context& context, std::span<const History> histories);
+
+}  // namespace ottava
