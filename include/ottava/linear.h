@@ -11,8 +11,9 @@ namespace ottava {
 /// A delayed recipe's state is an fp32 matrix with one History row for each of these.
 enum Role : int { kInput, kWeight, kGradOutput, kRoleCount };
 
-/// Floats that forward leaves for backward: the amax of X and of W, where they are of use.
-inline constexpr int64_t kSavedAmaxCount = 2;
+/// How many floats forward leaves for backward: X's amax if it is delayed, then W's if the layer
+/// casts W itself under one measured scale, which spares backward a read of W.
+int64_t saved_amax_count(const Recipe& recipe, bool weight_is_cast);
 
 struct LinearForward {
   Matrix input;    ///< X[tokens, in]
@@ -22,7 +23,7 @@ struct LinearForward {
   Matrix state;    ///< for a delayed recipe; only read, so that recomputation changes nothing
   /// Receives X^T[in, tokens] for dW. Absent if no dW follows, or unless saves_fp8_input.
   Quantized saved_input;
-  float* saved_amax = nullptr;  ///< kSavedAmaxCount floats, or null if no backward follows
+  std::span<float> saved_amax;  ///< on the device; may be empty if no backward follows
   float* input_amax = nullptr;  ///< X's amax if its producer took it; spares a read of X
 };
 
@@ -31,7 +32,7 @@ struct LinearBackward {
   Operand input_t;     ///< X^T[in, tokens]: forward's saved_input, or else X transposed
   Operand weight_t;    ///< W^T[in, out], in high precision or already cast
   Matrix state;        ///< for a delayed recipe; records this pass's amaxes
-  float* saved_amax = nullptr;
+  std::span<float> saved_amax;
   /// The results. Each may be absent, and then so may the operand that only it needs.
   Matrix grad_input;
   Matrix grad_weight;

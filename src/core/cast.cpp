@@ -1,0 +1,172 @@
+// Which passes a cast needs.
+#include "ottava/cast.h"
+
+#include <utility>
+
+#include "ottava/error.h"
+#include "ottava/jobs.h"
+
+namespace ottava {
+namespace {
+
+Matrix stored_codes(const Quantized& matrix) {
+  Matrix codes = matrix.codes;
+  codes.rows = matrix.stored_rows();
+  codes.cols = matrix.stored_cols();
+  return codes;
+}
+
+// cuBLASLt reads the scales that pad a row of 128x128 blocks.
+void clear_scale_padding(const Context& context, const Quantized& out) {
+  Matrix gap = out.scales;
+  if (!out || !out.padded || gap.col_stride != 1 || out.block != Block{128, 128}) return;
+  gap.data = gap.at<float>(0, gap.cols);
+  gap.cols = gap.row_stride - gap.cols;
+  if (gap) context.run(CopyJob{.to = gap});
+}
+
+void require_result(const Quantized& out, int64_t rows, int64_t cols, const CastSpec& spec) {
+  if (!out) return;
+  require(out.codes.rows == rows && out.codes.cols == cols && out.codes.has_contiguous_rows() &&
+              out.format == spec.format && out.block == spec.block,
+          "a cast's result must match its input and spec, and have contiguous rows");
+}
+
+void require_basis(const Matrix& basis, const Quantized& out) {
+  if (!basis || !out) return;
+  const int64_t rows = Block::count(out.block.rows, out.codes.rows);
+  const int64_t cols = Block::count(out.block.cols, out.codes.cols);
+  require(basis.dtype == DType::kF32 && basis.rows == rows && basis.cols == cols,
+          "a cast needs one float32 for each of its ", rows, " x ", cols, " blocks, not ",
+          basis.rows, " x ", basis.cols);
+}
+
+// A matrix without elements may still have scales, those of its whole axes.
+void cast_nothing(const Context& context, const Quantized& out, const Quantized& out_t,
+                  const CastOptions& options) {
+  const Matrix amax =
+      Matrix::dense(options.accumulate_amax ? nullptr : options.amax, DType::kF32, 1, 1);
+  for (const Matrix& result : {out.scales, out_t.scales, options.column_sums, amax}) {
+    if (result) context.run(CopyJob{.to = result});
+  }
+}
+
+ScratchMatrix block_amaxes(const Context& context, const Quantized& out) {
+  return {context, DType::kF32, Block::count(out.block.rows, out.codes.rows),
+          Block::count(out.block.cols, out.codes.cols)};
+}
+
+}  // namespace
+
+ScratchMatrix with_contiguous_rows(const Context& context, const Matrix& matrix) {
+  ScratchMatrix result;
+  if (!matrix || matrix.has_contiguous_rows()) {
+    static_cast<Matrix&>(result) = matrix;
+    result.col_stride = 1;
+    return result;
+  }
+  result = {context, matrix.dtype, matrix.rows, matrix.cols};
+  context.run(CopyJob{.from = matrix, .to = result});
+  return result;
+}
+
+void cast(const Context& context, const Matrix& input, const CastSpec& spec, const Quantized& out,
+          const Quantized& out_t, const CastOptions& options) {
+  require_result(out, input.rows, input.cols, spec);
+  require_result(out_t, input.cols, input.rows, spec);
+  if (!input) return cast_nothing(context, out, out_t, options);
+  if (!input.has_contiguous_rows() && input.row_stride == 1 && !options.column_sums) {
+    CastOptions swapped = options;
+    std::swap(swapped.basis, swapped.basis_t);
+    return cast(context, input.t(), spec, out_t, out, swapped);
+  }
+  const ScratchMatrix source = with_contiguous_rows(context, input);
+  const bool symmetric = spec.block == spec.block.t();
+  CastJob job{.input = source,
+              .scaling = spec.scaling,
+              .row_major = {out, options.basis},
+              .column_major = {out_t.t(), options.basis_t.t()},
+              .same_codes = out && out_t && symmetric,
+              .amax = options.amax,
+              .column_sums = options.column_sums,
+              .skip = options.skip};
+  Matrix& basis = job.row_major.basis;
+  Matrix& basis_t = job.column_major.basis;
+  if (symmetric) basis = basis_t = basis ? basis : basis_t;
+  require_basis(basis, job.row_major.out);
+  require_basis(basis_t, job.column_major.out);
+  const bool has_basis = (!out || basis) && (!out_t || basis_t);
+  require(has_basis || spec.scaling.rule != ScaleRule::kGiven, "this cast needs its scales given");
+
+  ScratchMatrix measured;
+  ScratchMatrix measured_t;
+  if (!has_basis) basis = basis_t = {};
+  if (!has_basis && spec.scaling.needs_amax() && !fits_in_tile(spec.block)) {
+    AmaxJob measure{.input = source, .skip = options.skip};
+    if (spec.scaling.rule == ScaleRule::kDelayed && options.history != nullptr) {
+      require(spec.block.is_whole(), "delayed scaling takes one scale for the whole tensor");
+      measure.known = options.history + History::kBasis;
+    }
+    if (spec.block.is_whole() && job.amax != nullptr && !options.accumulate_amax &&
+        measure.known == nullptr && options.skip == nullptr) {
+      basis = basis_t = Matrix::dense(std::exchange(job.amax, nullptr), DType::kF32, 1, 1);
+    } else if (symmetric) {
+      basis = basis_t = measured = block_amaxes(context, out ? out : out_t.t());
+    } else {
+      if (out) basis = measured = block_amaxes(context, out);
+      if (out_t) basis_t = measured_t = block_amaxes(context, out_t.t());
+    }
+    measure.first = {basis, spec.block};
+    if (!symmetric) measure.second = {basis_t, spec.block.t()};
+    context.run(measure);
+  }
+
+  if (job.amax != nullptr && !options.accumulate_amax) {
+    context.run(CopyJob{.to = Matrix::dense(job.amax, DType::kF32, 1, 1)});
+  }
+  clear_scale_padding(context, out);
+  clear_scale_padding(context, out_t);
+  if (out || out_t || job.amax != nullptr || job.column_sums) context.run(job);
+}
+
+void amax(const Context& context, const Matrix& input, Block block, const Matrix& out) {
+  require(out.dtype == DType::kF32 && out.rows == Block::count(block.rows, input.rows) &&
+              out.cols == Block::count(block.cols, input.cols),
+          "amax needs one float32 for each block");
+  if (!out) return;
+  if (!input) return context.run(CopyJob{.to = out});
+  if (!input.has_contiguous_rows() && input.row_stride == 1) {
+    return amax(context, input.t(), block.t(), out.t());
+  }
+  const ScratchMatrix source = with_contiguous_rows(context, input);
+  context.run(AmaxJob{.input = source, .first = {out, block}});
+}
+
+void dequantize(const Context& context, const Quantized& input, const Matrix& out) {
+  require(out.rows == input.codes.rows && out.cols == input.codes.cols,
+          "dequantize needs a result of its input's shape");
+  if (!out) return;
+  if (!out.has_contiguous_rows()) {
+    require(out.row_stride == 1, "dequantize needs a row-major or column-major result");
+    return dequantize(context, input.t(), out.t());
+  }
+  const ScratchMatrix codes = with_contiguous_rows(context, input.codes);
+  DecodeJob job{.input = input, .out = out};
+  job.input.codes = codes;
+  context.run(job);
+}
+
+void repack(const Context& context, const Quantized& from, const Quantized& to) {
+  require(from.codes.rows == to.codes.rows && from.codes.cols == to.codes.cols &&
+              from.format == to.format && from.block == to.block,
+          "repack changes neither shape, format nor blocks");
+  if (!to.codes) return;
+  if (to.codes.data != from.codes.data) context.run(CopyJob{from.codes, stored_codes(to)});
+  Matrix scales = from.scales;
+  scales.rows = smaller(scales.rows, to.scales.rows);
+  scales.cols = smaller(scales.cols, to.scales.cols);
+  context.run(CopyJob{scales, to.scales});
+  clear_scale_padding(context, to);
+}
+
+}  // namespace ottava
