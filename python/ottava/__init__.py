@@ -1,0 +1,24 @@
+"""FP8 training for PyTorch."""
+
+from ottava import _fakes  # noqa: F401 (registers the operators' shapes with torch.compile)
+from ottava.conversion import convert
+from ottava.delayed import sync_scales
+from ottava.linear import Linear
+from ottava.recipe import RECIPES, Cast, Recipe
+from ottava.summary import summary
+from ottava.tensor import Float8Tensor, matmul, quantize
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "RECIPES",
+    "Cast",
+    "Float8Tensor",
+    "Linear",
+    "Recipe",
+    "convert",
+    "matmul",
+    "quantize",
+    "summary",
+    "sync_scales",
+]

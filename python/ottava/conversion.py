@@ -1,0 +1,89 @@
+"""convert: a model's layers become FP8 layers in place, by a change of class."""
+
+from collections.abc import Iterable
+from functools import cache
+from typing import Any, TypeVar
+
+from torch import nn
+
+from ottava import delayed
+from ottava.linear import Linear
+from ottava.recipe import DEFAULT_RECIPE, Recipe, as_recipe
+from ottava.selection import EXCLUDED, Filter, select
+
+Model = TypeVar("Model", bound=nn.Module)
+
+WEIGHT_MODES = ("plain",)
+
+
+def convert(
+    model: Model,
+    recipe: str | Recipe = DEFAULT_RECIPE,
+    *,
+    exclude: str | Iterable[str] = (),
+    filter: Filter | None = None,
+    weights: str = "plain",
+) -> Model:
+    """Makes a model's linear layers run in FP8, in place, and returns it.
+
+    Modules, Parameters, hooks and state-dict keys stay as they are. `ottava.summary` tells what
+    was converted.
+
+    Args:
+        model: any module, an nn.Linear included.
+        recipe: one of `ottava.RECIPES`, or an `ottava.Recipe`.
+        exclude: globs over module names. Layers in or under a match run in high precision, also
+            if an earlier call converted them.
+        filter: `filter(module, name)` says whether this call converts a layer. Without it, a
+            Hugging Face model's output head and routers are left out.
+        weights: how weights are held.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"convert takes an nn.Module, not {type(model).__name__}")
+    recipe = as_recipe(recipe)
+    if weights not in WEIGHT_MODES:
+        raise ValueError(f"weights must be one of {WEIGHT_MODES}, not {weights!r}")
+
+    for layer, reason in select(model, exclude, filter).items():
+        if reason is None:
+            _to_fp8(layer, recipe)
+        elif reason == EXCLUDED or not isinstance(layer, Linear):
+            _to_high_precision(layer, reason)
+    if recipe.is_delayed:
+        delayed.watch(model)
+    return model
+
+
+def _to_fp8(layer: Any, recipe: Recipe) -> None:
+    if not isinstance(layer, Linear):
+        layer.__class__ = _fp8_class(type(layer))
+    vars(layer).pop("_fp8_skipped", None)
+    layer.recipe = recipe
+
+
+def _to_high_precision(layer: Any, reason: str) -> None:
+    if isinstance(layer, Linear):
+        original = nn.Linear if type(layer) is Linear else vars(type(layer)).get("_original")
+        if original is None:
+            return  # FP8 is this class's own meaning
+        layer.__class__ = original
+        for name in ("_recipe", "scale_state"):
+            vars(layer).pop(name, None)
+    vars(layer)["_fp8_skipped"] = reason
+
+
+@cache
+def _fp8_class(original: type[nn.Linear]) -> type[Linear]:
+    """For a subclass of nn.Linear, a class that keeps its methods."""
+    if original is nn.Linear:
+        return Linear
+
+    def reduce(layer: Any, protocol: int) -> tuple[Any, ...]:
+        return _blank_layer, (original,), layer.__getstate__()
+
+    members = {"_original": original, "__reduce_ex__": reduce}
+    return type(original.__name__, (original, Linear), members)
+
+
+def _blank_layer(original: type[nn.Linear]) -> Linear:
+    return object.__new__(_fp8_class(original))

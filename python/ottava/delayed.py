@@ -1,0 +1,105 @@
+"""When the histories of delayed scaling advance: as an optimizer steps their model."""
+
+import weakref
+from collections.abc import Iterable
+from functools import cache
+from threading import Lock
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from ottava._ops import ops
+
+_watches: "weakref.WeakSet[Watch]" = weakref.WeakSet()
+_watches_lock = Lock()
+
+
+class Watch:
+    """Lives on a module, and makes any optimizer that steps one of its parameters end its step."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = weakref.ref(module)
+        self.group: dist.ProcessGroup | None = None
+        with _watches_lock:
+            _hook_optimizers()
+            _watches.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Watch, (self.module(),)  # a copy of the module gets a watch of its own
+
+
+def watch(module: nn.Module) -> Watch:
+    """The module's watch, made on first use."""
+    if "_fp8_watch" not in vars(module):
+        vars(module)["_fp8_watch"] = Watch(module)
+    found: Watch = vars(module)["_fp8_watch"]
+    return found
+
+
+def sync_scales(model: nn.Module, group: dist.ProcessGroup | None = None) -> None:
+    """Ends a step of delayed scaling, for loops that use no torch optimizer.
+
+    Layers that ran no backward pass since their last step are left as they are. With a `group`,
+    its ranks first agree on each amax, in one all-reduce.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"sync_scales takes an nn.Module, not {type(model).__name__}")
+    if group is None and "_fp8_watch" in vars(model):
+        group = watch(model).group
+    layers = _delayed_layers(model)
+    if group is not None:
+        _agree(layers, group)
+    _advance(layers)
+
+
+def _delayed_layers(model: nn.Module) -> list[Any]:
+    return [layer for layer in model.modules() if vars(layer).get("scale_state") is not None]
+
+
+def _agree(layers: list[Any], group: dist.ProcessGroup) -> None:
+    if not layers:
+        return
+    observed = [layer.scale_state[:, 0] for layer in layers]
+    nccl = dist.get_backend(group) == "nccl"
+    device = torch.device("cuda") if nccl else observed[0].device
+    merged = torch.stack([column.to(device) for column in observed])
+    # As integers, NaN is the largest on every back end.
+    dist.all_reduce(merged.view(torch.int32), dist.ReduceOp.MAX, group)
+    torch._foreach_copy_(observed, list(merged.unbind()))
+
+
+def _advance(layers: Iterable[Any]) -> None:
+    by_device: dict[torch.device, tuple[list[Tensor], list[str]]] = {}
+    for layer in layers:
+        states, recipes = by_device.setdefault(layer.scale_state.device, ([], []))
+        states.append(layer.scale_state)
+        recipes.append(layer.recipe.text)
+    for states, recipes in by_device.values():
+        ops.advance_histories(states, recipes)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    with _watches_lock:
+        watches = list(_watches)
+    if not watches:
+        return
+    stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
+    due: dict[Any, None] = {}
+    for watched in watches:
+        module = watched.module()
+        if module is None or stepped.isdisjoint(map(id, module.parameters())):
+            continue
+        layers = _delayed_layers(module)
+        if watched.group is not None:
+            _agree(layers, watched.group)
+        due.update(dict.fromkeys(layers))
+    _advance(due)
+
+
+@cache
+def _hook_optimizers() -> None:
+    register_optimizer_step_post_hook(_after_step)

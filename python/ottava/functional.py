@@ -1,0 +1,91 @@
+"""A layer's autograd glue: one operator call forward, and one backward."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ottava._ops import ops
+from ottava.recipe import Recipe, resolved_text
+
+_forward = ops.linear_forward.default
+_backward = ops.linear_backward.default
+
+
+def output_dtype(input: Tensor) -> torch.dtype:
+    """The dtype that nn.Linear would return."""
+    device = input.device.type
+    if device != "meta" and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return input.dtype
+
+
+def refuse_double_backward() -> None:
+    """For a backward pass, whose own graph would silently lack the FP8 products."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "an FP8 layer cannot be differentiated twice (create_graph=True); exclude it"
+        )
+
+
+class _LinearFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        state: Tensor | None,
+        recipe: str,
+        saves_fp8_input: bool,
+    ) -> Tensor:
+        wants_dx, wants_dw = input.requires_grad, weight.requires_grad
+        save_fp8 = wants_dw and saves_fp8_input
+        output: Tensor
+        output, saved, amax = _forward(
+            input, weight, None, bias, state, recipe, weight.shape[0], output_dtype(input), save_fp8
+        )
+        # The parameter is saved, not its FP8 transpose, which FSDP2 could not free.
+        kept_input = saved if save_fp8 else input if wants_dw else None
+        ctx.save_for_backward(kept_input, weight if wants_dx else None, amax)
+        ctx.state = state
+        ctx.arguments = (
+            recipe,
+            weight.shape[1],
+            input.dtype if wants_dx else None,
+            weight.dtype if wants_dw else None,
+            bias.dtype if bias is not None and bias.requires_grad else None,
+        )
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward()
+        input, weight, amax = ctx.saved_tensors
+        recipe, in_features, dx_dtype, dw_dtype, db_dtype = ctx.arguments
+        dx, dw, db = _backward(
+            grad_output, input, None, weight, None, amax, ctx.state, recipe, in_features,
+            dx_dtype, dw_dtype, db_dtype,
+        )  # fmt: skip
+        return (
+            None if dx_dtype is None else dx,
+            None if dw_dtype is None else dw,
+            None if db_dtype is None else db,
+            None,
+            None,
+            None,
+        )
+
+
+def linear(
+    input: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe, state: Tensor | None = None
+) -> Tensor:
+    """torch.nn.functional.linear in FP8. A delayed recipe needs its layer's `state`."""
+    text = resolved_text(recipe.text, input.device)
+    output: Tensor
+    if torch.is_grad_enabled():
+        output = _LinearFunction.apply(input, weight, bias, state, text, recipe.saves_fp8_input)  # type: ignore[no-untyped-call]
+    else:
+        dtype = output_dtype(input)
+        output = _forward(input, weight, None, bias, state, text, weight.shape[0], dtype, False)[0]
+    return output

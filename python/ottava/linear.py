@@ -1,0 +1,32 @@
+"""The FP8 linear layer."""
+
+import torch
+from torch import Tensor, nn
+
+from ottava.functional import linear
+from ottava.layer import Float8Layer
+from ottava.recipe import DEFAULT_RECIPE, Recipe
+
+
+class Linear(Float8Layer, nn.Linear):
+    """An nn.Linear whose three products take FP8 operands, as `recipe` says."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        recipe: str | Recipe = DEFAULT_RECIPE,
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self.recipe = recipe
+
+    def forward(self, input: Tensor) -> Tensor:
+        state = None if self.scale_state is None else self.state_on(input.device)
+        return linear(input, self.weight, self.bias, self._recipe, state)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, recipe={self.recipe}"

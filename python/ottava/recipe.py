@@ -1,0 +1,174 @@
+"""Recipes as Python values. The core owns their meaning and checks them; they cross as text."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import torch
+
+from ottava._ops import ops
+
+RECIPES: tuple[str, ...] = tuple(ops.recipe_names())
+DEFAULT_RECIPE = "tensorwise"
+
+Block = tuple[int, int]
+WHOLE: Block = (-1, -1)
+
+
+def as_block(block: object) -> Block:
+    """A block argument as a pair, with None standing for the whole tensor."""
+    if block is None:
+        return WHOLE
+    if not (
+        isinstance(block, tuple | list)
+        and len(block) == 2
+        and all(type(side) is int for side in block)
+    ):
+        raise TypeError(f"block must be None or two integers (rows, columns), not {block!r}")
+    return block[0], block[1]
+
+
+def block_grid(block: Block, rows: int, cols: int) -> tuple[int, int]:
+    """How many blocks cover a matrix, down and across."""
+    return (
+        1 if block[0] == -1 else (rows + block[0] - 1) // block[0],
+        1 if block[1] == -1 else (cols + block[1] - 1) // block[1],
+    )
+
+
+def cast_text(format: str, block: Block, scale: str | float) -> str:
+    """The form in which operators take a cast."""
+    return f"{format}/{block[0]}x{block[1]}/{scale}"
+
+
+@dataclass(frozen=True)
+class Cast:
+    """How one operand of a layer is quantised.
+
+    Args:
+        format: "e4m3", "e5m2" or "hif8".
+        block: None for one scale, or the (rows, columns) that share one, where columns run along
+            the axis that a product sums over and -1 is a whole axis.
+        scale: "amax", "pow2", "pow2-floor", "delayed", or a static number.
+    """
+
+    format: str = "e4m3"
+    block: Block | None = None
+    scale: str | float = "amax"
+    text: str = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        block = as_block(self.block)
+        object.__setattr__(self, "block", None if block == WHOLE else block)
+        object.__setattr__(self, "text", ops.check_cast(cast_text(self.format, block, self.scale)))
+
+    @staticmethod
+    @cache
+    def parse(text: str) -> "Cast":
+        """The cast whose `text` this is."""
+        format, block, scale = ops.check_cast(text).split("/")
+        rows, cols = block.split("x")
+        return Cast(format, (int(rows), int(cols)), float(scale) if scale[0].isdigit() else scale)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a layer quantises its operands; None keeps one in high precision.
+
+    Args:
+        input: the cast of X.
+        weight: the cast of W.
+        grad_output: the cast of dY.
+        high_precision_weight_grad: compute dW from the unquantised X and dY.
+        history: how many steps' amaxes a delayed scale remembers.
+        reduce: "max" or "most_recent", over that history.
+        margin: powers of two of headroom above a delayed amax.
+        exact: multiply MX blocks exactly, even where folding them would be faster.
+    """
+
+    input: Cast | None = Cast()
+    weight: Cast | None = Cast()
+    grad_output: Cast | None = Cast("e5m2")
+    high_precision_weight_grad: bool = False
+    history: int = 16
+    reduce: str = "max"
+    margin: int = 0
+    exact: bool = False
+    text: str = field(init=False, repr=False, compare=False)
+    is_delayed: bool = field(init=False, repr=False, compare=False)
+    saves_fp8_input: bool = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        casts = (self.input, self.weight, self.grad_output)
+        for cast in casts:
+            if not isinstance(cast, Cast | None):
+                raise TypeError(f"a recipe's operands are ottava.Cast or None, not {cast!r}")
+        text = (
+            " ".join(cast.text if cast else "none" for cast in casts)
+            + f" history={self.history} margin={self.margin} reduce={self.reduce}"
+            + f" high_precision_weight_grad={self.high_precision_weight_grad:d}"
+            + f" exact={self.exact:d}"
+        )
+        derived = {
+            "text": ops.check_recipe(text),
+            "is_delayed": any(cast and cast.scale == "delayed" for cast in casts),
+            "saves_fp8_input": self.input is not None and not self.high_precision_weight_grad,
+        }
+        vars(self).update(derived)
+
+    @staticmethod
+    @cache
+    def named(name: str) -> "Recipe":
+        """One of `ottava.RECIPES`, or the recipe whose `text` this is."""
+        words = ops.check_recipe(name).split()
+        x, w, dy = (None if word == "none" else Cast.parse(word) for word in words[:3])
+        options = dict(word.split("=") for word in words[3:])
+        return Recipe(
+            x,
+            w,
+            dy,
+            "high_precision_weight_grad" in options,
+            int(options.get("history", Recipe.history)),
+            options.get("reduce", Recipe.reduce),
+            int(options.get("margin", Recipe.margin)),
+            "exact" in options,
+        )
+
+    def replace(self, **changes: Any) -> "Recipe":
+        """A copy with some fields changed."""
+        return dataclasses.replace(self, **changes)
+
+    def folded(self) -> "Recipe":
+        """This recipe as Hopper runs it, with MX blocks folded into blocks of 128."""
+        return Recipe.named(ops.fold_recipe(self.text))
+
+    def on(self, device: torch.device | str) -> "Recipe":
+        """This recipe as `device` runs it."""
+        return Recipe.named(resolved_text(self.text, torch.device(device)))
+
+    def __str__(self) -> str:
+        return next((name for name in RECIPES if Recipe.named(name) == self), self.text)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Recipe.named, (self.text,)
+
+
+def as_recipe(recipe: str | Recipe) -> Recipe:
+    """A recipe argument as a Recipe."""
+    if isinstance(recipe, str):
+        return Recipe.named(recipe)
+    if not isinstance(recipe, Recipe):
+        raise TypeError(f"recipe must be one of {RECIPES} or an ottava.Recipe, not {recipe!r}")
+    return recipe
+
+
+@cache
+def _resolve(text: str, device: torch.device) -> str:
+    return text if device.type == "meta" else str(ops.resolve_recipe(text, device))
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def resolved_text(text: str, device: torch.device) -> str:
+    """The text of the recipe that runs on `device`: what the layer's operators take."""
+    return _resolve(text, device)

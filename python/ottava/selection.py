@@ -1,0 +1,85 @@
+"""Which of a model's layers run in FP8, and why the others do not."""
+
+from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
+
+from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.utils import parametrize
+
+from ottava._ops import FLOAT_DTYPES
+from ottava.huggingface import sensitive_layers
+from ottava.linear import Linear
+
+Filter = Callable[[nn.Module, str], bool]
+
+EXCLUDED = "excluded"
+FILTERED = "not selected by filter"
+
+
+def candidates(model: nn.Module) -> dict[nn.Module, list[str]]:
+    """Each linear layer, with every name that it goes by."""
+    names: dict[nn.Module, list[str]] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, nn.Linear):
+            names.setdefault(module, []).append(name)
+    return names
+
+
+def obstacles(model: nn.Module) -> dict[nn.Module, str]:
+    """The layers that cannot run in FP8 with their meaning kept, and why."""
+    found = {layer: reason for layer in candidates(model) if (reason := _obstacle(layer))}
+    for module in model.modules():
+        if type(module).forward is nn.MultiheadAttention.forward:
+            found[module.get_submodule("out_proj")] = "nn.MultiheadAttention never calls it"
+    return found
+
+
+def _obstacle(layer: nn.Module) -> str | None:
+    if isinstance(layer, Linear):
+        return None
+    if type(layer).forward is not nn.Linear.forward or "forward" in vars(layer):
+        return "has its own forward"
+    if parametrize.is_parametrized(layer):
+        return "has a parametrised weight or bias"
+    if isinstance(layer, LazyModuleMixin):
+        return "is lazy, and has not run yet"
+    if layer.weight.dtype not in FLOAT_DTYPES:
+        return f"has a {layer.weight.dtype} weight"
+    return None
+
+
+def select(
+    model: nn.Module, exclude: str | Iterable[str], filter: Filter | None
+) -> dict[nn.Module, str | None]:
+    """For each linear layer, why it stays in high precision, or None. Changes nothing."""
+    if filter is not None and not callable(filter):
+        raise TypeError(f"filter must be a function of (module, name), not {filter!r}")
+    excluded = _excluded(model, [exclude] if isinstance(exclude, str) else exclude)
+    blocked = obstacles(model)
+    sensitive = sensitive_layers(model) if filter is None else {}
+
+    def reason(layer: nn.Module, names: list[str]) -> str | None:
+        if layer in excluded:
+            return EXCLUDED
+        if filter is not None and not all(filter(layer, name) for name in names):
+            return FILTERED
+        return blocked.get(layer) or sensitive.get(layer)
+
+    return {layer: reason(layer, names) for layer, names in candidates(model).items()}
+
+
+def _excluded(model: nn.Module, patterns: Iterable[str]) -> set[nn.Module]:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    excluded: set[nn.Module] = set()
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(f"exclude takes globs over module names, not {pattern!r}")
+        matches = [name for name in modules if name == pattern or fnmatchcase(name, pattern)]
+        if not matches:
+            nested = any(fnmatchcase(name, f"*.{pattern}") for name in modules)
+            hint = f"; did you mean '*.{pattern}'?" if nested else ""
+            raise ValueError(f"exclude pattern {pattern!r} matches no module{hint}")
+        for name in matches:
+            excluded.update(modules[name].modules())
+    return excluded

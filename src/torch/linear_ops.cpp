@@ -1,0 +1,145 @@
+// A layer's forward and backward, one operator each. A result that is not asked for is empty.
+#include <torch/csrc/stable/ops.h>
+
+#include "ottava/error.h"
+#include "ottava/linear.h"
+#include "views.h"
+
+namespace ottava::binding {
+namespace {
+
+Matrix optional_view(const TorchContext& context, const OptionalTensor& tensor, const char* name) {
+  return tensor ? float_view(context, *tensor, name) : Matrix{};
+}
+
+std::span<float> floats(const TorchContext& context, const Tensor& amax) {
+  void* data = flat_data(context, amax, DType::kF32, amax.numel(), "the amax");
+  return {static_cast<float*>(data), static_cast<size_t>(amax.numel())};
+}
+
+// Returns the output, X^T as an operand buffer, and the amaxes that backward takes.
+std::tuple<Tensor, Tensor, Tensor> forward(Tensor input, const Tensor& weight,
+                                           const OptionalTensor& weight_scales,
+                                           const OptionalTensor& bias, const OptionalTensor& state,
+                                           const std::string& text, int64_t out_features,
+                                           ScalarType dtype, bool save_input) {
+  const TorchContext context(input);
+  const Recipe recipe = parse_recipe(text);
+  require(input.dim() > 0, "a linear layer's input needs at least one axis");
+  LinearForward layer{.input = rows_view(context, input, "the input"),
+                      .bias = optional_view(context, bias, "the bias"),
+                      .state = optional_view(context, state, "the scale state")};
+  const int64_t tokens = layer.input.rows;
+  const int64_t features = layer.input.cols;
+  layer.weight = operand_of(context, weight, weight_scales, out_features, features, recipe.weight,
+                            "the weight for this input");
+
+  Tensor output = context.empty(with_last_size(input, out_features), float_dtype(dtype, "dtype"));
+  layer.output =
+      Matrix::dense(output.data_ptr(), float_dtype(dtype, "dtype"), tokens, out_features);
+  require(!save_input || saves_fp8_input(recipe), "this recipe saves no FP8 input");
+  const CastSpec spec = recipe.input.value_or(CastSpec{});
+  Tensor saved =
+      context.empty({save_input ? operand_bytes(features, tokens, spec) : 0}, DType::kByte);
+  if (save_input) layer.saved_input = operand_view(saved.data_ptr(), features, tokens, spec);
+  Tensor amax = context.empty({saved_amax_count(recipe, layer.weight.is_fp8)}, DType::kF32);
+  layer.saved_amax = floats(context, amax);
+
+  linear_forward(context, recipe, layer);
+  return {output, saved, amax};
+}
+
+// A floating `input` or `weight` is X or W itself; in FP8 they are X^T and W^T.
+// Each gradient is computed if its dtype is given.
+std::tuple<Tensor, Tensor, Tensor> backward(
+    Tensor grad_output, OptionalTensor input, const OptionalTensor& input_scales,
+    const OptionalTensor& weight, const OptionalTensor& weight_scales, const OptionalTensor& amax,
+    const OptionalTensor& state, const std::string& text, int64_t in_features,
+    std::optional<ScalarType> input_dtype, std::optional<ScalarType> weight_dtype,
+    std::optional<ScalarType> bias_dtype) {
+  const TorchContext context(grad_output);
+  const Recipe recipe = parse_recipe(text);
+  require(grad_output.dim() > 0, "the output gradient needs at least one axis");
+  LinearBackward layer{.grad_output = rows_view(context, grad_output, "the output gradient"),
+                       .state = optional_view(context, state, "the scale state")};
+  const int64_t tokens = layer.grad_output.rows;
+  const int64_t out_features = layer.grad_output.cols;
+  if (amax) layer.saved_amax = floats(context, *amax);
+
+  const auto transposed = [&](Tensor& data, const OptionalTensor& scales, int64_t rows,
+                              const std::optional<CastSpec>& spec, const char* name) -> Operand {
+    if (data.scalar_type() == ScalarType::Byte) {
+      return operand_of(context, data, scales, in_features, rows, spec, name);
+    }
+    const Matrix view = rows_view(context, data, name);
+    require(view.rows == rows && view.cols == in_features, name, " does not fit this gradient");
+    return view.t();
+  };
+  Tensor weight_data = weight.value_or(grad_output);
+  if (input_dtype) {
+    require(weight.has_value(), "the input's gradient needs the weight");
+    layer.weight_t =
+        transposed(weight_data, weight_scales, out_features, recipe.weight, "the weight");
+  }
+  Tensor input_data = input.value_or(grad_output);
+  if (weight_dtype) {
+    require(input.has_value(), "the weight's gradient needs the input");
+    layer.input_t = transposed(input_data, input_scales, tokens, recipe.input, "the input");
+  }
+
+  const auto gradient = [&](std::optional<ScalarType> type, const std::vector<int64_t>& shape,
+                            int64_t rows, Matrix& view) {
+    if (!type) return context.empty({0}, DType::kF32);
+    const DType dtype = float_dtype(*type, "a gradient's dtype");
+    Tensor tensor = context.empty(shape, dtype);
+    view = Matrix::dense(tensor.data_ptr(), dtype, rows, shape.back());
+    return tensor;
+  };
+  Tensor grad_input =
+      gradient(input_dtype, with_last_size(grad_output, in_features), tokens, layer.grad_input);
+  Tensor grad_weight =
+      gradient(weight_dtype, {out_features, in_features}, out_features, layer.grad_weight);
+  Tensor grad_bias = gradient(bias_dtype, {out_features}, 1, layer.grad_bias);
+
+  linear_backward(context, recipe, layer);
+  return {grad_input, grad_weight, grad_bias};
+}
+
+void advance(const std::vector<Tensor>& states, const std::vector<std::string>& recipes) {
+  require(states.size() == recipes.size(), "each scale state needs its recipe");
+  if (states.empty()) return;
+  const TorchContext context(states.front());
+  std::vector<History> histories;
+  for (size_t layer = 0; layer < states.size(); ++layer) {
+    const Recipe recipe = parse_recipe(recipes[layer]);
+    require(recipe.is_delayed(), "only a delayed recipe has a scale state");
+    const Matrix state = float_view(context, states[layer], "a scale state");
+    for (const Role role : {kInput, kWeight, kGradOutput}) {
+      histories.push_back({history_state(recipe, state, role), recipe.history});
+    }
+  }
+  advance_histories(context, histories);
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(ottava, library) {
+  library.def(
+      "linear_forward(Tensor input, Tensor weight, Tensor? weight_scales, Tensor? bias, "
+      "Tensor? state, str recipe, SymInt out_features, ScalarType dtype, bool save_input) "
+      "-> (Tensor, Tensor, Tensor)");
+  library.def(
+      "linear_backward(Tensor grad_output, Tensor? input, Tensor? input_scales, Tensor? weight, "
+      "Tensor? weight_scales, Tensor? amax, Tensor(a!)? state, str recipe, SymInt in_features, "
+      "ScalarType? input_dtype, ScalarType? weight_dtype, ScalarType? bias_dtype) "
+      "-> (Tensor, Tensor, Tensor)");
+  library.def("advance_histories(Tensor(a!)[] states, str[] recipes) -> ()");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(ottava, CompositeExplicitAutograd, library) {
+  library.impl("linear_forward", TORCH_BOX(&forward));
+  library.impl("linear_backward", TORCH_BOX(&backward));
+  library.impl("advance_histories", TORCH_BOX(&advance));
+}
+
+}  // namespace ottava::binding
