@@ -1,0 +1,98 @@
+// Codes from the conversion instructions of sm_89 and later, equal to `encode`'s bit for bit.
+#pragma once
+
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+
+#include <type_traits>
+
+#include "cuda/pack.h"
+#include "ottava/format.h"
+
+namespace ottava::cuda {
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 890
+template <class F>
+inline constexpr bool kHasInstruction = false;
+#else
+template <class F>
+inline constexpr bool kHasInstruction = std::is_same_v<F, E4M3> || std::is_same_v<F, E5M2>;
+#endif
+
+template <class F>
+inline constexpr __nv_fp8_interpretation_t kInterpretation =
+    std::is_same_v<F, E5M2> ? __NV_E5M2 : __NV_E4M3;
+
+/// The codes of two scaled values, the first in the low byte. Infinity saturates, which is right
+/// only for a product that overflowed: see restore_non_finite.
+template <class F>
+OTTAVA_DEVICE uint32_t saturating_pair(float first, float second) {
+  if constexpr (kHasInstruction<F>) {
+    return __nv_cvt_float2_to_fp8x2(float2{first, second}, __NV_SATFINITE, kInterpretation<F>);
+  } else {
+    const auto code = [](float value) {
+      const float magnitude = float_of(smaller(magnitude_bits(value), bits_of(F::kLargest)));
+      return F::with_sign(F::encode_magnitude(magnitude), (bits_of(value) >> 24) & 0x80);
+    };
+    return code(first) | code(second) << 8;
+  }
+}
+
+/// The codes of values that are already scaled. Right for those that were finite before.
+template <class F, int N>
+OTTAVA_DEVICE Pack<uint8_t, N> saturating_codes(const float (&scaled)[N]) {
+  Pack<uint8_t, N> codes;
+#pragma unroll
+  for (int i = 0; i < N; i += 4) {
+    codes.words[i / 4] = __byte_perm(saturating_pair<F>(scaled[i], scaled[i + 1]),
+                                     saturating_pair<F>(scaled[i + 2], scaled[i + 3]), 0x5410);
+  }
+  return codes;
+}
+
+/// Gives NaN and infinity among the unscaled `values` their own codes.
+template <class F, int N>
+OTTAVA_DEVICE void restore_non_finite(const float (&values)[N], Pack<uint8_t, N>& codes) {
+  Pack<uint8_t, N> restored{};
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    const uint32_t special = F::with_sign(F::non_finite_code(magnitude_bits(values[i])),
+                                          (bits_of(values[i]) >> 24) & 0x80);
+    restored.fill(i, is_finite(values[i]) ? codes.raw(i) : special);
+  }
+  codes = restored;
+}
+
+/// encode<F>(value, multiplier) for each value.
+template <class F, int N>
+OTTAVA_DEVICE Pack<uint8_t, N> encode_pack(const float (&values)[N], float multiplier) {
+  float scaled[N];
+  uint32_t largest = 0;
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    scaled[i] = values[i] * multiplier;
+    largest = larger(largest, magnitude_bits(values[i]));
+  }
+  Pack<uint8_t, N> codes = saturating_codes<F>(scaled);
+  if (largest >= kInfinityBits) restore_non_finite<F>(values, codes);
+  return codes;
+}
+
+/// F::decode for each code, but for the sign and payload of a NaN.
+template <class F, int N>
+OTTAVA_DEVICE void decode_pack(const Pack<uint8_t, N>& codes, float (&values)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; i += 2) {
+    if constexpr (kHasInstruction<F>) {
+      const auto pair = static_cast<__nv_fp8x2_storage_t>(codes.words[i / 4] >> (i % 4 * 8));
+      const __half2_raw halves = __nv_cvt_fp8x2_to_halfraw2(pair, kInterpretation<F>);
+      values[i] = to_float(F16{halves.x});
+      values[i + 1] = to_float(F16{halves.y});
+    } else {
+      values[i] = F::decode(codes.raw(i));
+      values[i + 1] = F::decode(codes.raw(i + 1));
+    }
+  }
+}
+
+}  // namespace ottava::cuda

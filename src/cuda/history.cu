@@ -1,0 +1,38 @@
+// The end of a step of delayed scaling: one thread for each history.
+#include <algorithm>
+
+#include "cuda/warp.h"
+#include "ottava/jobs.h"
+
+namespace ottava::cuda {
+namespace {
+
+// The list travels as the kernel's argument, which may take 32,764 bytes. A CUDA graph keeps a copy
+// of that, whereas it would replay an upload from host memory that is long gone.
+constexpr int kBatchSize = 1360;
+constexpr int kThreads = 64;
+
+struct Batch {
+  History histories[kBatchSize];
+};
+
+__global__ void __launch_bounds__(kThreads)
+    advance_kernel(const __grid_constant__ Batch batch, int count) {
+  if (grid_thread() >= count) return;
+  const History history = batch.histories[grid_thread()];
+  history.advance();
+}
+
+void advance(const Context& context, const AdvanceJob& job) {
+  for (size_t first = 0; first < job.histories.size(); first += kBatchSize) {
+    const int count = static_cast<int>(smaller<size_t>(job.histories.size() - first, kBatchSize));
+    Batch batch;
+    std::copy_n(&job.histories[first], count, batch.histories);
+    launch(context, advance_kernel, ceil_div(count, kThreads), kThreads, batch, count);
+  }
+}
+
+const bool registered = register_kernel(DeviceType::kCuda, &advance);
+
+}  // namespace
+}  // namespace ottava::cuda

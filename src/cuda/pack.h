@@ -1,0 +1,170 @@
+// Neighbouring elements in registers, moved to and from memory up to 16 bytes at a time.
+#pragma once
+
+#include <type_traits>
+
+#include "cuda/runtime.h"
+
+namespace ottava::cuda {
+
+/// N elements of float, BF16, F16 or uint8_t. Index it only from unrolled loops: an index that is
+/// not a constant moves it from registers to local memory.
+template <class T, int N>
+struct Pack {
+  static constexpr int kPerWord = 4 / sizeof(T);
+  static constexpr int kWords = N / kPerWord;
+  static constexpr int kElementBits = 8 * sizeof(T);
+  /// What `load` and `store` ask of an address.
+  static constexpr int kAlignment = kWords >= 4 ? 16 : 4 * kWords;
+  static_assert(N % kPerWord == 0 && (kWords <= 2 || kWords % 4 == 0), "no access has this width");
+
+  uint32_t words[kWords];
+
+  [[nodiscard]] OTTAVA_DEVICE uint32_t raw(int index) const {
+    return (words[index / kPerWord] >> (index % kPerWord * kElementBits)) &
+           (~0U >> (32 - kElementBits));
+  }
+
+  /// Fills an element that is still zero.
+  OTTAVA_DEVICE void fill(int index, uint32_t bits) {
+    words[index / kPerWord] |= bits << (index % kPerWord * kElementBits);
+  }
+
+  [[nodiscard]] OTTAVA_DEVICE float value(int index) const {
+    if constexpr (std::is_same_v<T, float>) {
+      return float_of(words[index]);
+    } else if constexpr (std::is_same_v<T, BF16>) {
+      return float_of(index % 2 == 0 ? words[index / 2] << 16 : words[index / 2] & 0xFFFF0000U);
+    } else {
+      return to_float(T{static_cast<uint16_t>(raw(index))});
+    }
+  }
+};
+
+OTTAVA_DEVICE uint32_t raw_bits(float value) { return bits_of(value); }
+OTTAVA_DEVICE uint32_t raw_bits(BF16 value) { return value.bits; }
+OTTAVA_DEVICE uint32_t raw_bits(F16 value) { return value.bits; }
+OTTAVA_DEVICE uint32_t raw_bits(uint8_t value) { return value; }
+
+template <class T>
+OTTAVA_DEVICE T from_raw_bits(uint32_t bits) {
+  if constexpr (std::is_same_v<T, float>) {
+    return float_of(bits);
+  } else if constexpr (std::is_same_v<T, uint8_t>) {
+    return static_cast<uint8_t>(bits);
+  } else {
+    return T{static_cast<uint16_t>(bits)};
+  }
+}
+
+template <class T, int N>
+OTTAVA_DEVICE void unpack(const Pack<T, N>& pack, float (&values)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) values[i] = pack.value(i);
+}
+
+/// Rounds each value to T.
+template <class T, int N>
+OTTAVA_DEVICE Pack<T, N> pack_of(const float (&values)[N]) {
+  Pack<T, N> pack{};
+#pragma unroll
+  for (int i = 0; i < N; ++i) pack.fill(i, raw_bits(from_float<T>(values[i])));
+  return pack;
+}
+
+OTTAVA_INLINE bool is_aligned(const void* address, int64_t bytes) {
+  return reinterpret_cast<uintptr_t>(address) % bytes == 0;
+}
+
+/// Whether each row is contiguous and starts at a multiple of `bytes`.
+OTTAVA_INLINE bool has_aligned_rows(const Matrix& matrix, int64_t bytes) {
+  return matrix.col_stride == 1 && is_aligned(matrix.data, bytes) &&
+         (matrix.rows == 1 || matrix.row_stride * size_of(matrix.dtype) % bytes == 0);
+}
+
+/// From global or shared memory at a multiple of Pack::kAlignment.
+template <int N, class T>
+OTTAVA_DEVICE Pack<T, N> load(const T* from) {
+  Pack<T, N> pack;
+  if constexpr (Pack<T, N>::kWords == 1) {
+    pack.words[0] = *reinterpret_cast<const uint32_t*>(from);
+  } else if constexpr (Pack<T, N>::kWords == 2) {
+    const uint2 pair = *reinterpret_cast<const uint2*>(from);
+    pack = {{pair.x, pair.y}};
+  } else {
+#pragma unroll
+    for (int i = 0; i < Pack<T, N>::kWords; i += 4) {
+      const uint4 quad = reinterpret_cast<const uint4*>(from)[i / 4];
+      pack.words[i] = quad.x;
+      pack.words[i + 1] = quad.y;
+      pack.words[i + 2] = quad.z;
+      pack.words[i + 3] = quad.w;
+    }
+  }
+  return pack;
+}
+
+template <class T, int N>
+OTTAVA_DEVICE void store(T* to, const Pack<T, N>& pack) {
+  const auto& words = pack.words;
+  if constexpr (Pack<T, N>::kWords == 1) {
+    *reinterpret_cast<uint32_t*>(to) = words[0];
+  } else if constexpr (Pack<T, N>::kWords == 2) {
+    *reinterpret_cast<uint2*>(to) = uint2{words[0], words[1]};
+  } else {
+#pragma unroll
+    for (int i = 0; i < Pack<T, N>::kWords; i += 4) {
+      reinterpret_cast<uint4*>(to)[i / 4] =
+          uint4{words[i], words[i + 1], words[i + 2], words[i + 3]};
+    }
+  }
+}
+
+/// The first `count` elements (all if it is N or more) from any address, then zeros.
+/// One wide access where that is possible.
+template <int N, class T>
+OTTAVA_DEVICE Pack<T, N> load_some(const T* from, int64_t count) {
+  if (count >= N && is_aligned(from, Pack<T, N>::kAlignment)) return load<N>(from);
+  Pack<T, N> pack{};
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    if (i < count) pack.fill(i, raw_bits(from[i]));
+  }
+  return pack;
+}
+
+template <class T, int N>
+OTTAVA_DEVICE void store_some(T* to, const Pack<T, N>& pack, int64_t count) {
+  if (count >= N && is_aligned(to, Pack<T, N>::kAlignment)) return store(to, pack);
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    if (i < count) to[i] = from_raw_bits<T>(pack.raw(i));
+  }
+}
+
+/// load_some and store_some for a floating dtype known only at run time, from element `offset`.
+template <int N>
+OTTAVA_DEVICE void load_floats(const void* data, DType dtype, int64_t offset, int64_t count,
+                               float (&values)[N]) {
+  if (dtype == DType::kF32) {
+    unpack(load_some<N>(static_cast<const float*>(data) + offset, count), values);
+  } else if (dtype == DType::kBF16) {
+    unpack(load_some<N>(static_cast<const BF16*>(data) + offset, count), values);
+  } else {
+    unpack(load_some<N>(static_cast<const F16*>(data) + offset, count), values);
+  }
+}
+
+template <int N>
+OTTAVA_DEVICE void store_floats(void* data, DType dtype, int64_t offset, int64_t count,
+                                const float (&values)[N]) {
+  if (dtype == DType::kF32) {
+    store_some(static_cast<float*>(data) + offset, pack_of<float>(values), count);
+  } else if (dtype == DType::kBF16) {
+    store_some(static_cast<BF16*>(data) + offset, pack_of<BF16>(values), count);
+  } else {
+    store_some(static_cast<F16*>(data) + offset, pack_of<F16>(values), count);
+  }
+}
+
+}  // namespace ottava::cuda
