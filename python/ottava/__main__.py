@@ -1,0 +1,7 @@
+"""Makes `python -m ottava` the same as the `ottava` command."""
+
+import sys
+
+from ottava.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""What `ottava bench` runs: a harness, and one file per suite under suites/."""

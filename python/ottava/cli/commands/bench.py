@@ -1,0 +1,100 @@
+"""Time ottava's operations beside their peers and their floor."""
+
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+
+import torch
+
+from ottava.bench.case import LAYOUTS, Options, Shape
+from ottava.bench.harness import measure
+from ottava.bench.report import Report
+from ottava.cli import UsageError, modules_in, values
+from ottava.recipe import RECIPES
+
+SUITES = "ottava.bench.suites"
+
+
+def parse_shape(text: str) -> Shape:
+    sizes, _, layout = text.partition(":")
+    if layout and layout not in LAYOUTS:
+        raise ArgumentTypeError(f"the layout must be {' or '.join(LAYOUTS)}, not {layout!r}")
+    return Shape(tuple(map(values.count, sizes.split("x"))), layout)
+
+
+def configure(parser: ArgumentParser) -> None:
+    names = ", ".join(modules_in(SUITES))
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{names} (default: all)")
+    parser.add_argument(
+        "--recipe", type=str.lower, choices=RECIPES, action="append", help="may be repeated"
+    )
+    parser.add_argument(
+        "--shape",
+        type=parse_shape,
+        action="append",
+        help="such as 4096x4096 or 2048x1024x1024:transposed, for the suites with that many axes; "
+        "may be repeated",
+    )
+    parser.add_argument(
+        "--skip",
+        action="append",
+        default=[],
+        metavar="GLOB",
+        help="leave out matching columns, such as '*compiled'; may be repeated",
+    )
+    parser.add_argument(
+        "--quick", action="store_true", help="one small shape, few rounds and nothing compiled"
+    )
+    parser.add_argument(
+        "--dtype",
+        choices=("bfloat16", "float16", "float32"),
+        default="bfloat16",
+        help="of the inputs (default: %(default)s)",
+    )
+    values.add_device(parser)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+
+
+def choose_suites(names: Sequence[str]) -> dict[str, ModuleType]:
+    suites = modules_in(SUITES)
+    for name in names:
+        if name not in suites:
+            raise UsageError(f"there is no suite {name!r}; choose from {', '.join(suites)}")
+    return {name: suites[name] for name in names or suites}
+
+
+def choose_shapes(
+    suites: dict[str, ModuleType], wanted: Sequence[Shape] | None, options: Options
+) -> list[tuple[str, Shape]]:
+    """Pair each suite with its default shapes, or with those wanted that have as many axes."""
+    defaults: dict[str, list[Shape]] = {name: s.shapes(options) for name, s in suites.items()}
+    axes = {name: len(shapes[0].sizes) for name, shapes in defaults.items()}
+    for shape in wanted or ():
+        if len(shape.sizes) not in axes.values():
+            examples = ", ".join(f"{name} takes {shapes[0]}" for name, shapes in defaults.items())
+            raise UsageError(f"--shape {shape} fits no suite: {examples}")
+    return [
+        (name, shape)
+        for name in suites
+        for shape in wanted or defaults[name]
+        if len(shape.sizes) == axes[name]
+    ]
+
+
+def run(arguments: Namespace) -> int:
+    recipes = tuple(arguments.recipe or RECIPES)
+    options = Options(arguments.device, getattr(torch, arguments.dtype), recipes, arguments.quick)
+    suites = choose_suites(arguments.suites)
+    plan = choose_shapes(suites, arguments.shape, options)
+    skip = [*arguments.skip, "*compiled"] if options.quick else arguments.skip
+    report = Report(options, arguments.json)
+    torch.manual_seed(0)
+    failed = False
+    for name, shape in plan:
+        for case in suites[name].cases(shape, options):
+            result = measure(case, options, skip)
+            report.add(name, case, shape, result)
+            failed |= result.failed
+    report.print_notes()
+    return int(failed)

@@ -1,0 +1,147 @@
+"""Train a small byte-level language model in FP8."""
+
+import os
+from argparse import ArgumentParser, Namespace
+from dataclasses import fields
+from pathlib import Path
+
+from ottava.cli import UsageError, values
+from ottava.cli.flags import add_arguments
+from ottava.recipe import RECIPES
+from ottava.train import checkpoint
+from ottava.train.data import Corpus, text_files
+from ottava.train.log import Record, open_log
+from ottava.train.loop import Result, train
+from ottava.train.settings import DTYPES, NO_RECIPE, Settings, fastest_dtype
+from ottava.train.trainer import Trainer
+
+NUMBERS = {
+    "steps": (values.count, "optimizer steps"),
+    "batch": (values.count, "sequences in a micro-batch"),
+    "accumulate": (values.count, "micro-batches in a step"),
+    "context": (values.count, "tokens in a sequence"),
+    "lr": (values.rate, "the peak learning rate"),
+    "seed": (values.seed, "decides the first weights and the order of the data"),
+    "width": (values.count, "the model's channels"),
+    "layers": (values.count, "the model's blocks"),
+    "heads": (values.count, "the model's attention heads"),
+}
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--data",
+        type=Path,
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="PATH",
+        help="UTF-8 text files, or folders of them (default: Python's standard library)",
+    )
+    parser.add_argument(
+        "--compare",
+        action="store_true",
+        help="also train a high-precision twin on the same batches",
+    )
+    values.add_device(parser)
+    add_arguments(parser, recipes=(*RECIPES, NO_RECIPE))
+
+    group = parser.add_argument_group("model and schedule")
+    group.add_argument(
+        "--dtype",
+        choices=DTYPES,
+        help="mixed is fp32 weights under bf16 autocast "
+        "(default: mixed where the device has bf16 instructions, else float32)",
+    )
+    for name, (parse, meaning) in NUMBERS.items():
+        default = getattr(Settings, name)
+        explanation = f"{meaning} (default: {default})"
+        group.add_argument(f"--{name}", type=parse, default=default, metavar="N", help=explanation)
+
+    group = parser.add_argument_group("log and checkpoints")
+    group.add_argument("--log", type=Path, metavar="FILE", help="write each step as JSON Lines")
+    group.add_argument("--save", type=Path, metavar="FILE", help="write a checkpoint at the end")
+    group.add_argument("--save-every", type=values.count, metavar="N", help="and every N steps")
+    group.add_argument("--resume", type=Path, metavar="FILE", help="go on from a checkpoint")
+    group.add_argument(
+        "--stop-at", type=values.count, metavar="N", help="stop after step N of the schedule"
+    )
+
+
+def run(arguments: Namespace) -> int:
+    arguments.dtype = arguments.dtype or fastest_dtype(arguments.device)
+    settings = Settings(**{f.name: getattr(arguments, f.name) for f in fields(Settings)})
+    last_step = arguments.stop_at or settings.steps
+    if last_step > settings.steps:
+        raise UsageError(f"--stop-at {last_step} is past --steps {settings.steps}")
+    corpus = Corpus.of_bytes(arguments.data, settings.context, settings.seed)
+    state = checkpoint.read(arguments.resume, settings, corpus) if arguments.resume else None
+    steps_done = state["step"] if state else 0
+    if steps_done >= last_step:
+        raise UsageError(f"{arguments.resume} is already at step {steps_done}: raise --steps")
+    check_outputs(arguments)
+
+    with open_log(arguments.log, steps_done) as log:
+        # The twin goes first, so that each record can hold both losses.
+        twin = None
+        if arguments.compare:
+            twin = train(Trainer(settings.twin(), arguments.device), corpus, last_step, "twin")
+        trainer = Trainer(settings, arguments.device)
+        if state:
+            checkpoint.restore(trainer, state)
+            del state
+
+        def after_step(record: Record) -> None:
+            step = trainer.steps_done
+            log(record | twin_record(twin, step) if twin else record)
+            due = step == last_step or (arguments.save_every and step % arguments.save_every == 0)
+            if arguments.save and due:
+                checkpoint.save(arguments.save, trainer, corpus)
+
+        result = train(trainer, corpus, last_step, settings.recipe, after_step)
+    print_results(trainer, corpus, result, twin)
+    return 0
+
+
+def check_outputs(arguments: Namespace) -> None:
+    """Refuse, before any training, an output that cannot be written or would destroy something."""
+    save, log, resume = (
+        path and path.resolve() for path in (arguments.save, arguments.log, arguments.resume)
+    )
+    if arguments.save_every and not save:
+        raise UsageError("--save-every needs --save")
+    if save and save.exists() and save != resume:
+        raise UsageError(f"{arguments.save} exists: --resume from it, or --save elsewhere")
+    if log and log in {save, resume, *(file.resolve() for file in text_files(arguments.data))}:
+        raise UsageError(f"--log would overwrite {arguments.log}, which this run uses")
+    for output in filter(None, (save, log)):
+        if any(output.is_relative_to(source.resolve()) for source in arguments.data):
+            raise UsageError(f"{output} is inside --data, where a later run would train on it")
+    for output in filter(None, (arguments.save, arguments.log)):
+        output.parent.mkdir(parents=True, exist_ok=True)
+    if save and not os.access(save.parent, os.W_OK):
+        raise UsageError(f"cannot write in {save.parent}")
+
+
+def twin_record(twin: Result, step: int) -> Record:
+    record = {"twin_loss": twin.losses[step - 1]}
+    if step == len(twin.losses):
+        record["twin_validation_loss"] = twin.validation_loss
+    return record
+
+
+def print_results(trainer: Trainer, corpus: Corpus, result: Result, twin: Result | None) -> None:
+    settings = trainer.settings
+    parameters = sum(parameter.numel() for parameter in trainer.model.parameters())
+    print(
+        f"{parameters:,} parameters, {corpus.size:,} tokens of text, "
+        f"{trainer.steps_done:,} steps on {trainer.device} ({settings.dtype})"
+    )
+    for name, outcome in ((settings.recipe, result), ("twin", twin)):
+        if outcome:
+            print(
+                f"{name:<12} validation loss {outcome.validation_loss:.4f}"
+                f"{outcome.tokens_per_second:>12,.0f} tokens/s"
+            )
+    if twin and twin.validation_loss:
+        print(f"{'difference':<12} {result.validation_loss / twin.validation_loss - 1:+.2%}")

@@ -1,0 +1,1 @@
+"""What `ottava train` runs: a model, its data, the training loop and its checkpoints."""

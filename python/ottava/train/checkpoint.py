@@ -1,0 +1,80 @@
+"""Saving a run, and resuming it bit for bit."""
+
+import os
+import pickle
+import zipfile
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ottava.cli import UsageError
+from ottava.train.data import Corpus
+from ottava.train.settings import Settings
+from ottava.train.trainer import Trainer
+
+FORMAT = "ottava.train"
+VERSION = 1
+
+
+def save(path: Path, trainer: Trainer, corpus: Corpus) -> None:
+    """Replace the file in one step, so that a kill or a full disk leaves the old one whole."""
+    state = {
+        "format": FORMAT,
+        "version": VERSION,
+        "settings": asdict(trainer.settings),
+        "data": corpus.fingerprint,
+        "step": trainer.steps_done,
+        "model": trainer.model.state_dict(),
+        "optimizer": trainer.optimizer.state_dict(),
+    }
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            torch.save(state, file)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read(path: Path, settings: Settings, corpus: Corpus) -> dict[str, Any]:
+    """Read a checkpoint, and refuse one that is damaged or belongs to another run."""
+    state = _load(path)
+    if state["version"] > VERSION:
+        raise UsageError(f"{path} was saved by a later release of ottava: upgrade to resume it")
+    saved = asdict(Settings()) | state["settings"]
+    changes = [
+        f"--{name.replace('_', '-')} was {saved[name]}, not {value}"
+        for name, value in asdict(settings).items()
+        if name != "steps" and value != saved[name]
+    ]
+    if state["data"] != corpus.fingerprint:
+        changes.append("--data held other text")
+    if changes:
+        raise UsageError(f"{path} is from another run: {'; '.join(changes)}")
+    return state
+
+
+def restore(trainer: Trainer, state: dict[str, Any]) -> None:
+    """Put a trainer where the checkpoint's run stopped."""
+    trainer.model.load_state_dict(state["model"])
+    trainer.optimizer.load_state_dict(state["optimizer"])
+    trainer.steps_done = state["step"]
+
+
+def _load(path: Path) -> dict[str, Any]:
+    refusal = UsageError(f"{path} is damaged, or is not a checkpoint of ottava train")
+    try:
+        # torch.load does not verify the archive's checksums.
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip() is not None:
+                raise refusal
+        state = torch.load(path, map_location="cpu", weights_only=True)
+    except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError):
+        raise refusal from None
+    if not isinstance(state, dict) or state.get("format") != FORMAT:
+        raise refusal
+    return state

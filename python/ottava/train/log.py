@@ -1,0 +1,37 @@
+"""The JSON Lines log: one record a step."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ottava.cli import UsageError
+
+Record = dict[str, float]
+
+
+@contextmanager
+def open_log(path: Path | None, steps_done: int) -> Iterator[Callable[[Record], object]]:
+    """Yield a function that logs a record. The records of steps already done are kept."""
+    if path is None:
+        yield lambda record: None
+        return
+    kept = _bytes_up_to(path, steps_done) if steps_done and path.is_file() else 0
+    with path.open("a" if kept else "w", buffering=1, encoding="utf-8") as file:
+        if kept:
+            file.truncate(kept)
+        yield lambda record: file.write(json.dumps(record) + "\n")
+
+
+def _bytes_up_to(path: Path, step: int) -> int:
+    """Measure the part of a log that a run resumed after `step` will not write again."""
+    size = 0
+    with path.open("rb") as file:
+        for line in file:
+            try:
+                if not line.endswith(b"\n") or json.loads(line)["step"] > step:
+                    break
+            except (ValueError, KeyError, TypeError):
+                raise UsageError(f"{path} is not a log of ottava train") from None
+            size += len(line)
+    return size
