@@ -1,6 +1,7 @@
 """FP8 training for PyTorch."""
 
 from ottava import _fakes  # noqa: F401 (registers the operators' shapes with torch.compile)
+from ottava.cli.flags import add_arguments
 from ottava.conversion import convert
 from ottava.delayed import sync_scales
 from ottava.linear import Linear
@@ -16,6 +17,7 @@ __all__ = [
     "Float8Tensor",
     "Linear",
     "Recipe",
+    "add_arguments",
     "convert",
     "matmul",
     "quantize",

@@ -1,6 +1,7 @@
 #include "context.h"
 
 #include <dlfcn.h>
+#include <sys/mman.h>
 #include <torch/csrc/inductor/aoti_torch/generated/c_shim_cpu.h>
 #include <torch/csrc/stable/ops.h>
 
@@ -36,6 +37,15 @@ Tensor borrow_on_host(const Matrix& matrix) {
       matrix.data, 2, sizes.data(), strides.data(), 0, shim_dtype(matrix.dtype),
       aoti_torch_device_type_cpu(), 0, &handle));
   return Tensor(handle);
+}
+
+// Faulting in a fresh result 4 KiB at a time can take several times as long as computing it.
+void ask_for_huge_pages(void* data, int64_t bytes) {
+  constexpr int64_t kHugePage = int64_t{2} << 20;
+  const auto address = static_cast<int64_t>(reinterpret_cast<uintptr_t>(data));
+  const int64_t offset = round_up(address, kHugePage) - address;
+  const int64_t length = (bytes - offset) / kHugePage * kHugePage;
+  if (length > 0) madvise(static_cast<std::byte*>(data) + offset, length, MADV_HUGEPAGE);
 }
 
 }  // namespace
@@ -90,7 +100,9 @@ Tensor TorchContext::empty(std::span<const int64_t> sizes, DType dtype) const {
       static_cast<int64_t>(sizes.size()), sizes.data(), strides.data(), shim_dtype(dtype),
       cuda ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(),
       cuda ? device_.index() : 0, &handle));
-  return Tensor(handle);
+  Tensor tensor(handle);
+  if (!cuda) ask_for_huge_pages(tensor.data_ptr(), tensor.numel() * size_of(dtype));
+  return tensor;
 }
 
 void TorchContext::require_here(const Tensor& tensor, const char* name) const {

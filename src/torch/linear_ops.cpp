@@ -31,8 +31,12 @@ std::tuple<Tensor, Tensor, Tensor> forward(Tensor input, const Tensor& weight,
                       .state = optional_view(context, state, "the scale state")};
   const int64_t tokens = layer.input.rows;
   const int64_t features = layer.input.cols;
+  if (weight.dim() == 2) {
+    require(weight.size(1) == features, "the input has ", features,
+            " features, but the layer takes ", weight.size(1));
+  }
   layer.weight = operand_of(context, weight, weight_scales, out_features, features, recipe.weight,
-                            "the weight for this input");
+                            "the weight");
 
   Tensor output = context.empty(with_last_size(input, out_features), float_dtype(dtype, "dtype"));
   layer.output =

@@ -3,10 +3,8 @@ import torch
 
 import ottava
 
-_NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=_NO_GPU)])
+@pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
 def device(request):
     return torch.device(request.param)
 
