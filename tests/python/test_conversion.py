@@ -6,10 +6,10 @@ import pickle
 
 import pytest
 import torch
-from reference import assert_identical, error
 from torch import nn
 
 import ottava
+from reference import assert_identical, error
 
 
 class Doubled(nn.Linear):

@@ -6,13 +6,13 @@ import subprocess
 import sys
 
 import pytest
-import reference
 import safetensors.torch
 import torch
-from reference import assert_identical
 from torch import nn
 
 import ottava
+import reference
+from reference import assert_identical
 
 DELAYED = ottava.Recipe.named("delayed")
 

@@ -7,10 +7,10 @@ import sys
 
 import numpy as np
 import pytest
-import reference
 import torch
 
 import ottava
+import reference
 
 FORMATS = ["e4m3", "e5m2", "hif8"]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]

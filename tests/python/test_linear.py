@@ -1,12 +1,12 @@
 """The layer's three products, over shapes and values."""
 
 import pytest
-import reference
 import torch
-from reference import assert_identical, error, passes
 
 import ottava
+import reference
 from ottava import Cast, Recipe
+from reference import assert_identical, error, passes
 
 
 def make(recipe, device, tokens=40, sizes=(100, 50), dtype=torch.float32, bias=True):
@@ -108,7 +108,7 @@ def test_a_non_finite_value_shows_and_the_next_batch_is_clean(recipe, poison, wh
 def test_extreme_magnitudes(recipe, dtype, magnitudes, device):
     layer, x, dy = make(recipe, device, dtype=dtype, bias=False)
     for tensor, magnitude in zip((x, layer.weight.data, dy), magnitudes, strict=True):
-        tensor *= magnitude
+        tensor.mul_(magnitude)
     exact = reference.layer(x, layer.weight, None, dy, [None] * 3)
     assert max(map(error, passes(layer, x, dy), exact)) < 0.08
 

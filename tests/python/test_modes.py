@@ -4,12 +4,12 @@ import copy
 
 import pytest
 import torch
-from reference import assert_identical, error, passes
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import ottava
+from reference import assert_identical, error, passes
 
 
 def network(recipe, device):

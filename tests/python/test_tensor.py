@@ -4,11 +4,11 @@ import io
 import random
 
 import pytest
-import reference
 import torch
-from reference import assert_identical
 
 import ottava
+import reference
+from reference import assert_identical
 
 
 @pytest.mark.parametrize("seed", range(60))
