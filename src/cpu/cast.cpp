@@ -149,6 +149,18 @@ void encode_tile(const Staged& staged, Block block, TileScales& scales, uint8_t*
   });
 }
 
+// A square tile's results are short pieces of many rows, each of which would miss the cache.
+void prefetch_results(const CastJob& job, const Tile& tile) {
+  if (!job.column_major.out) return;
+  for (int64_t col = tile.col; col < tile.col + tile.cols; ++col) {
+    prefetch(job.column_major.out.codes.at<uint8_t>(tile.row, col), tile.rows);
+  }
+  if (!job.row_major.out) return;
+  for (int64_t row = tile.row; row < tile.row + tile.rows; ++row) {
+    prefetch(job.row_major.out.codes.at<uint8_t>(row, tile.col), tile.cols);
+  }
+}
+
 void write_layouts(const CastJob& job, const Staged& staged) {
   const Tile& tile = staged.tile;
   TileScales scales;
@@ -218,6 +230,7 @@ void cast(const Context& context, const CastJob& job) {
       sum_columns(staged, smaller(tile.cols, input.cols - tile.col),
                   partial.at<float>(tile.row / shape.rows, tile.col));
     }
+    prefetch_results(job, tile);
     write_layouts(job, staged);
   });
 
