@@ -1,0 +1,16 @@
+// The host's own memory needs only a copy.
+#include "ottava/download.h"
+
+#include <cstring>
+
+namespace ottava::cpu {
+namespace {
+
+void copy_bytes(const Context& /*context*/, const DownloadJob& job) {
+  std::memcpy(job.to, job.from, job.bytes);
+}
+
+const bool registered = register_kernel(DeviceType::kCpu, &copy_bytes);
+
+}  // namespace
+}  // namespace ottava::cpu
