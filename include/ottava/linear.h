@@ -15,6 +15,10 @@ enum Role : int { kInput, kWeight, kGradOutput, kRoleCount };
 /// casts W itself under one measured scale, which spares backward a read of W.
 int64_t saved_amax_count(const Recipe& recipe, bool weight_is_cast);
 
+/// Stands in for `matmul` in a layer that needs the same casts but another product; see grouped.h.
+using Product = std::function<void(const Operand& a, const Operand& b, const Matrix& out,
+                                   const ProductOptions& options)>;
+
 struct LinearForward {
   Matrix input;    ///< X[tokens, in]
   Operand weight;  ///< W[out, in], in high precision or already cast
@@ -25,6 +29,7 @@ struct LinearForward {
   Quantized saved_input;
   std::span<float> saved_amax;  ///< on the device; may be empty if no backward follows
   float* input_amax = nullptr;  ///< X's amax if its producer took it; spares a read of X
+  Product product;              ///< absent for `matmul`
 };
 
 struct LinearBackward {
@@ -39,6 +44,8 @@ struct LinearBackward {
   Matrix grad_bias;
   bool accumulate_grad_input = false;
   bool accumulate_grad_weight = false;
+  Product grad_input_product;  ///< each absent for `matmul`
+  Product grad_weight_product;
 };
 
 /// Whether dW takes X in FP8. If not, the caller keeps X itself for backward.

@@ -7,9 +7,11 @@ from typing import Any, TypeVar
 from torch import nn
 
 from ottava import delayed
+from ottava.huggingface import change_class
+from ottava.layer import Float8Layer
 from ottava.linear import Linear
 from ottava.recipe import DEFAULT_RECIPE, Recipe, as_recipe
-from ottava.selection import EXCLUDED, Filter, select
+from ottava.selection import EXCLUDED, Filter, fp8_base, select
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -35,7 +37,7 @@ def convert(
         exclude: globs over module names. Layers in or under a match run in high precision, also
             if an earlier call converted them.
         filter: `filter(module, name)` says whether this call converts a layer. Without it, a
-            Hugging Face model's output head and routers are left out.
+            Hugging Face model's output heads, routers and adapters are left out.
         weights: how weights are held.
     """
     if not isinstance(model, nn.Module):
@@ -47,7 +49,7 @@ def convert(
     for layer, reason in select(model, exclude, filter).items():
         if reason is None:
             _to_fp8(layer, recipe)
-        elif reason == EXCLUDED or not isinstance(layer, Linear):
+        elif reason == EXCLUDED or not isinstance(layer, Float8Layer):
             _to_high_precision(layer, reason)
     if recipe.is_delayed:
         delayed.watch(model)
@@ -55,26 +57,26 @@ def convert(
 
 
 def _to_fp8(layer: Any, recipe: Recipe) -> None:
-    if not isinstance(layer, Linear):
-        layer.__class__ = _fp8_class(type(layer))
+    if not isinstance(layer, Float8Layer):
+        change_class(layer, _fp8_class(type(layer)))
     vars(layer).pop("_fp8_skipped", None)
     layer.recipe = recipe
 
 
 def _to_high_precision(layer: Any, reason: str) -> None:
-    if isinstance(layer, Linear):
+    if isinstance(layer, Float8Layer):
         original = nn.Linear if type(layer) is Linear else vars(type(layer)).get("_original")
         if original is None:
             return  # FP8 is this class's own meaning
-        layer.__class__ = original
+        change_class(layer, original)
         for name in ("_recipe", "scale_state"):
             vars(layer).pop(name, None)
     vars(layer)["_fp8_skipped"] = reason
 
 
 @cache
-def _fp8_class(original: type[nn.Linear]) -> type[Linear]:
-    """For a subclass of nn.Linear, a class that keeps its methods."""
+def _fp8_class(original: type[nn.Module]) -> type[Float8Layer]:
+    """A class that keeps the original's name and methods, and is still its subclass."""
     if original is nn.Linear:
         return Linear
 
@@ -82,8 +84,10 @@ def _fp8_class(original: type[nn.Linear]) -> type[Linear]:
         return _blank_layer, (original,), layer.__getstate__()
 
     members = {"_original": original, "__reduce_ex__": reduce}
-    return type(original.__name__, (original, Linear), members)
+    base: Any = fp8_base(original)
+    bases = (original, Linear) if base is Linear else (base, original)
+    return type(original.__name__, bases, members)
 
 
-def _blank_layer(original: type[nn.Linear]) -> Linear:
+def _blank_layer(original: type[nn.Module]) -> Float8Layer:
     return object.__new__(_fp8_class(original))

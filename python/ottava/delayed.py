@@ -65,18 +65,19 @@ def _agree(layers: list[Any], group: dist.ProcessGroup) -> None:
     observed = [layer.scale_state[:, 0] for layer in layers]
     nccl = dist.get_backend(group) == "nccl"
     device = torch.device("cuda") if nccl else observed[0].device
-    merged = torch.stack([column.to(device) for column in observed])
+    merged = torch.cat([column.to(device) for column in observed])
     # As integers, NaN is the largest on every back end.
     dist.all_reduce(merged.view(torch.int32), dist.ReduceOp.MAX, group)
-    torch._foreach_copy_(observed, list(merged.unbind()))
+    torch._foreach_copy_(observed, list(merged.split([len(column) for column in observed])))
 
 
 def _advance(layers: Iterable[Any]) -> None:
     by_device: dict[torch.device, tuple[list[Tensor], list[str]]] = {}
     for layer in layers:
         states, recipes = by_device.setdefault(layer.scale_state.device, ([], []))
-        states.append(layer.scale_state)
-        recipes.append(layer.recipe.text)
+        for state in layer.scale_state.split(3):  # three rows for each of its weights
+            states.append(state)
+            recipes.append(layer.recipe.text)
     for states, recipes in by_device.values():
         ops.advance_histories(states, recipes)
 

@@ -1,23 +1,79 @@
-"""What convert needs to know of Hugging Face models, without importing transformers."""
+"""What convert needs to know of transformers, PEFT and Accelerate, without importing them."""
 
-from torch import nn
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from ottava.functional import linear
+from ottava.layer import Float8Layer
 
 _HEAD_NAMES = ("classifier", "score", "classification_head", "qa_outputs")
-_ROUTER_NAMES = ("gate", "router", "shared_expert_gate")
+_ROUTER_NAMES = ("gate", "wg", "shared_expert_gate")
+
+
+class Conv1D(Float8Layer):
+    """The FP8 form of GPT-2's Conv1D: a linear layer whose weight is stored as [in, out]."""
+
+    is_transposed = True
+    weight: Tensor
+    bias: Tensor
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight.t(), self.bias, self._recipe, self.state_on(x.device))
+
+    def __repr__(self) -> str:
+        return f"Conv1D(nf={self.nf}, nx={self.nx}, recipe={self.recipe})"
+
+
+def conv1d_class() -> type[nn.Module] | None:
+    """transformers' Conv1D. No model can hold one before its module is imported."""
+    return getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
 
 
 def sensitive_layers(model: nn.Module) -> dict[nn.Module, str]:
-    """Output heads and routers, whose rounding errors go straight into a softmax."""
+    """Heads and routers, whose errors go straight into a softmax, and adapters, which are tiny."""
     found: dict[nn.Module, str] = {}
-    for pretrained in model.modules():
-        if not hasattr(type(pretrained), "get_output_embeddings"):
-            continue
-        head = pretrained.get_output_embeddings()  # type: ignore[operator]
-        if head is not None:
-            found.update(dict.fromkeys(head.modules(), "output head"))
-        for name, module in pretrained.named_modules():
-            if name in _HEAD_NAMES:
-                found.update(dict.fromkeys(module.modules(), "output head"))
-            elif name.rpartition(".")[2] in _ROUTER_NAMES:
-                found.update(dict.fromkeys(module.modules(), "router"))
+    for module in model.modules():
+        for part, reason in _sensitive_parts(module):
+            found.update(dict.fromkeys(part.modules(), reason))
     return found
+
+
+def _sensitive_parts(module: Any) -> Iterator[tuple[nn.Module, str]]:
+    adapter_names = getattr(type(module), "adapter_layer_names", ())
+    yield from (
+        (part, "adapter") for name, part in module.named_children() if name in adapter_names
+    )
+    if not _is_pretrained(module):
+        return
+    if (head := module.get_output_embeddings()) is not None:
+        yield head, "output head"
+    has_body = getattr(module, "base_model", module) is not module
+    for name, child in module.named_children():
+        if name in _HEAD_NAMES or (has_body and not any(map(_is_pretrained, child.modules()))):
+            yield child, "output head"
+    for path, part in module.named_modules():
+        name = path.rpartition(".")[2]
+        if name in _ROUTER_NAMES or "router" in name.split("_"):
+            yield part, "router"
+
+
+def _is_pretrained(module: nn.Module) -> bool:
+    return hasattr(type(module), "get_output_embeddings")
+
+
+def has_device_hook(layer: nn.Module) -> bool:
+    """Whether the layer's `forward` is only the wrapper with which a `device_map` moves inputs."""
+    hook, inner = vars(layer).get("_hf_hook"), vars(layer).get("_old_forward")
+    moves_inputs_only = getattr(hook, "offload", None) is False
+    return moves_inputs_only and getattr(inner, "__func__", None) is type(layer).forward
+
+
+def change_class(layer: nn.Module, new_class: type[nn.Module]) -> None:
+    """Changes a layer's class, and with it the method that a device hook calls."""
+    hooked = has_device_hook(layer)
+    layer.__class__ = new_class
+    if hooked:
+        vars(layer)["_old_forward"] = new_class.forward.__get__(layer)

@@ -7,8 +7,9 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
+from ottava import huggingface
 from ottava._ops import FLOAT_DTYPES
-from ottava.huggingface import sensitive_layers
+from ottava.layer import Float8Layer
 from ottava.linear import Linear
 
 Filter = Callable[[nn.Module, str], bool]
@@ -17,11 +18,25 @@ EXCLUDED = "excluded"
 FILTERED = "not selected by filter"
 
 
+def fp8_base(original: type[nn.Module]) -> type[Float8Layer] | None:
+    """The FP8 layer that stands in for a class of modules, if there is one."""
+    if issubclass(original, nn.Linear):
+        return Linear
+    if (conv1d := huggingface.conv1d_class()) and issubclass(original, conv1d):
+        return huggingface.Conv1D
+    return None
+
+
+def weight_names(layer: nn.Module) -> tuple[str, ...]:
+    """The parameters of a candidate that FP8 products read, whether it is converted or not."""
+    return getattr(layer, "weight_names", ("weight",))
+
+
 def candidates(model: nn.Module) -> dict[nn.Module, list[str]]:
-    """Each linear layer, with every name that it goes by."""
+    """Each layer that has an FP8 form, with every name that it goes by."""
     names: dict[nn.Module, list[str]] = {}
     for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, nn.Linear):
+        if isinstance(module, Float8Layer) or fp8_base(type(module)):
             names.setdefault(module, []).append(name)
     return names
 
@@ -36,28 +51,36 @@ def obstacles(model: nn.Module) -> dict[nn.Module, str]:
 
 
 def _obstacle(layer: nn.Module) -> str | None:
-    if isinstance(layer, Linear):
+    if isinstance(layer, Float8Layer):
         return None
-    if type(layer).forward is not nn.Linear.forward or "forward" in vars(layer):
+    if not _has_usual_forward(layer):
         return "has its own forward"
     if parametrize.is_parametrized(layer):
         return "has a parametrised weight or bias"
     if isinstance(layer, LazyModuleMixin):
         return "is lazy, and has not run yet"
-    if layer.weight.dtype not in FLOAT_DTYPES:
-        return f"has a {layer.weight.dtype} weight"
+    for name in weight_names(layer):
+        if (dtype := getattr(layer, name).dtype) not in FLOAT_DTYPES:
+            return f"has a {dtype} weight"
     return None
+
+
+def _has_usual_forward(layer: nn.Module) -> bool:
+    if "forward" in vars(layer) and not huggingface.has_device_hook(layer):
+        return False
+    usual = nn.Linear if isinstance(layer, nn.Linear) else huggingface.conv1d_class()
+    return usual is not None and type(layer).forward is usual.forward
 
 
 def select(
     model: nn.Module, exclude: str | Iterable[str], filter: Filter | None
 ) -> dict[nn.Module, str | None]:
-    """For each linear layer, why it stays in high precision, or None. Changes nothing."""
+    """For each candidate, why it stays in high precision, or None. Changes nothing."""
     if filter is not None and not callable(filter):
         raise TypeError(f"filter must be a function of (module, name), not {filter!r}")
     excluded = _excluded(model, [exclude] if isinstance(exclude, str) else exclude)
     blocked = obstacles(model)
-    sensitive = sensitive_layers(model) if filter is None else {}
+    sensitive = huggingface.sensitive_layers(model) if filter is None else {}
 
     def reason(layer: nn.Module, names: list[str]) -> str | None:
         if layer in excluded:

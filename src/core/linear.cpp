@@ -33,6 +33,12 @@ Prepared prepare(const Context& context, const Operand& source, const std::optio
   return {storage, storage};
 }
 
+void multiply(const Context& context, const Product& product, const Operand& a, const Operand& b,
+              const Matrix& out, const ProductOptions& options) {
+  if (product) return product(a, b, out, options);
+  matmul(context, a, b, out, options);
+}
+
 // Only backward records amaxes, so evaluation and recomputation leave the state alone.
 void record_forward_amaxes(const Context& context, const Recipe& recipe,
                            const LinearBackward& layer) {
@@ -67,7 +73,7 @@ float* history_state(const Recipe& recipe, const Matrix& state, Role role) {
 
 void linear_forward(const Context& context, const Recipe& recipe, const LinearForward& layer) {
   const Matrix& x = layer.input;
-  require(x.cols == layer.weight.cols(), "the input has ", x.cols,
+  require(layer.product || x.cols == layer.weight.cols(), "the input has ", x.cols,
           " features, but the layer takes ", layer.weight.cols());
   require(!layer.saved_input || saves_fp8_input(recipe), "this recipe saves no FP8 input");
 
@@ -88,8 +94,8 @@ void linear_forward(const Context& context, const Recipe& recipe, const LinearFo
   const Prepared weight = prepare(context, layer.weight, recipe.weight,
                                   {.history = history_state(recipe, layer.state, kWeight),
                                    .amax = saved_amax_of(kWeight, recipe, layer.saved_amax)});
-  matmul(context, input.operand, weight.operand, layer.output,
-         {.bias = layer.bias, .fast = true, .precision = layer.output.dtype});
+  multiply(context, layer.product, input.operand, weight.operand, layer.output,
+           {.bias = layer.bias, .fast = true, .precision = layer.output.dtype});
 }
 
 void linear_backward(const Context& context, const Recipe& recipe, const LinearBackward& layer) {
@@ -119,13 +125,15 @@ void linear_backward(const Context& context, const Recipe& recipe, const LinearB
                                      ? nullptr
                                      : saved_amax_of(kWeight, recipe, layer.saved_amax)),
                  .history = history_state(recipe, layer.state, kWeight)});
-    matmul(context, cast_for_dx ? Operand(codes) : Operand(dy), weight_t.operand, layer.grad_input,
-           {.accumulate = layer.accumulate_grad_input, .precision = dy.dtype});
+    multiply(context, layer.grad_input_product, cast_for_dx ? Operand(codes) : Operand(dy),
+             weight_t.operand, layer.grad_input,
+             {.accumulate = layer.accumulate_grad_input, .precision = dy.dtype});
     codes = {};
   }
   if (layer.grad_weight) {
-    matmul(context, cast_for_dw ? Operand(codes_t) : Operand(dy.t()), layer.input_t,
-           layer.grad_weight, {.accumulate = layer.accumulate_grad_weight, .precision = dy.dtype});
+    multiply(context, layer.grad_weight_product, cast_for_dw ? Operand(codes_t) : Operand(dy.t()),
+             layer.input_t, layer.grad_weight,
+             {.accumulate = layer.accumulate_grad_weight, .precision = dy.dtype});
   }
 }
 
