@@ -1,5 +1,6 @@
 """Everything that decides the course of a training run."""
 
+import os
 from dataclasses import dataclass, replace
 
 import torch
@@ -68,3 +69,20 @@ def fastest_dtype(device: torch.device) -> str:
         features = torch.cpu.get_capabilities()
         native = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
     return "mixed" if native else "float32"
+
+
+def check_fits(settings: Settings, device: torch.device) -> None:
+    """Refuse sizes that cannot fit even at four bytes a weight and one byte an activation."""
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+    else:
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    tokens = settings.batch * settings.context
+    weights = 13 * settings.width**2 * settings.layers
+    activations = 13 * settings.width * settings.layers * tokens
+    needed = 4 * weights + activations + tokens * settings.accumulate
+    if needed > memory:
+        raise UsageError(
+            f"these sizes need over {needed / 2**30:,.0f} GiB of memory, and {device} has "
+            f"{memory / 2**30:,.0f}: lower --width, --layers, --batch or --context"
+        )

@@ -6,7 +6,7 @@ from functools import partial
 from torch import Tensor
 
 import ottava
-from ottava.bench.case import Case, Job, Options, Shape, compiled
+from ottava.bench.case import Case, Contender, Job, Options, Shape, compiled
 from ottava.bench.peers import torchao_cast
 from ottava.recipe import Cast, Recipe
 
@@ -54,7 +54,7 @@ def cast_case(name: str, cast: Cast, x: Tensor, both_layouts: bool, options: Opt
 
         return partial(compiled(peer) if compile else peer, x)
 
-    contenders = {
+    contenders: dict[str, Contender] = {
         "ottava": ours,
         f"{options.dtype_name} clone": lambda: x.clone,
         "torchao": partial(torchao, compile=False),

@@ -12,7 +12,7 @@ from ottava.train import checkpoint
 from ottava.train.data import Corpus, text_files
 from ottava.train.log import Record, open_log
 from ottava.train.loop import Result, train
-from ottava.train.settings import DTYPES, NO_RECIPE, Settings, fastest_dtype
+from ottava.train.settings import DTYPES, NO_RECIPE, Settings, check_fits, fastest_dtype
 from ottava.train.trainer import Trainer
 
 NUMBERS = {
@@ -74,6 +74,7 @@ def run(arguments: Namespace) -> int:
     last_step = arguments.stop_at or settings.steps
     if last_step > settings.steps:
         raise UsageError(f"--stop-at {last_step} is past --steps {settings.steps}")
+    check_fits(settings, arguments.device)
     corpus = Corpus.of_bytes(arguments.data, settings.context, settings.seed)
     state = checkpoint.read(arguments.resume, settings, corpus) if arguments.resume else None
     steps_done = state["step"] if state else 0

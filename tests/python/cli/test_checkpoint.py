@@ -1,0 +1,108 @@
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+
+KILLED_IN_SECOND_SAVE = """
+import os, signal, sys, torch
+from ottava.cli import main
+
+def save(state, file, real=torch.save):
+    real(state, file)
+    if state["step"] == 4:
+        file.truncate(1000)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+torch.save = save
+main(sys.argv[1:])
+"""
+
+
+@pytest.fixture
+def saved(train, tmp_path):
+    """A checkpoint from half-way through the tiny run."""
+    path = tmp_path / "run.pt"
+    train("--stop-at", 3, "--save", path)
+    return path
+
+
+def without_validation(records):
+    return [(record["step"], record["loss"]) for record in records]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--recipe none",
+        "--recipe delayed --accumulate 2",
+        "--recipe mxfp8 --compare",
+    ],
+)
+def test_a_resumed_run_equals_an_unbroken_one(flags, train, tmp_path):
+    flags = ["--device", "cpu", *flags.split()]
+    whole, broken = tmp_path / "whole.pt", tmp_path / "broken.pt"
+    expected = train(*flags, "--save", whole, log="whole.jsonl")
+    train(*flags, "--save", broken, "--stop-at", 3)
+    records = train(*flags, "--save", broken, "--resume", broken)
+    assert without_validation(records) == without_validation(expected)
+    assert records[-1] == expected[-1]
+    models = (torch.load(path, weights_only=True)["model"] for path in (broken, whole))
+    torch.testing.assert_close(*models, rtol=0, atol=0)
+
+
+def test_a_kill_during_a_save_leaves_the_last_checkpoint_whole(train, tiny_flags, tmp_path):
+    path, log = tmp_path / "run.pt", tmp_path / "log.jsonl"
+    flags = ["--device", "cpu", "--save", path, "--save-every", "2"]
+    command = [sys.executable, "-c", KILLED_IN_SECOND_SAVE, "train", *tiny_flags, "--log", log]
+    assert subprocess.run([*command, *flags], check=False).returncode == -signal.SIGKILL
+    assert torch.load(path, weights_only=True)["step"] == 2
+    assert train(*flags, "--resume", path) == train("--device", "cpu", log="whole.jsonl")
+    assert not list(tmp_path.glob(".*"))
+
+
+def test_a_run_can_be_extended(train, saved):
+    assert [r["step"] for r in train("--resume", saved, "--steps", 9)] == list(range(1, 10))
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--width 64", "--width was 32, not 64"),
+        ("--recipe hif8", "not hif8"),
+        ("--stop-at 3", "already at step 3"),
+    ],
+)
+def test_other_settings_are_refused(flags, cause, saved, tiny_flags, refusal):
+    assert cause in refusal("train", *tiny_flags, "--resume", saved, *flags.split())
+
+
+def test_other_text_is_refused(saved, tiny_flags, text_file, refusal):
+    text_file.write_bytes(text_file.read_bytes().upper())
+    assert "--data" in refusal("train", *tiny_flags, "--resume", saved)
+
+
+def flip_a_bit(content):
+    at = len(content) // 2
+    return content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :]
+
+
+@pytest.mark.parametrize("damage", [flip_a_bit, lambda c: c[:-500], lambda c: b""])
+def test_a_damaged_checkpoint_is_refused(damage, saved, tiny_flags, refusal):
+    saved.write_bytes(damage(saved.read_bytes()))
+    assert "damaged" in refusal("train", *tiny_flags, "--resume", saved)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"), [({"version": 99}, "later release"), ({"format": "x"}, "not a checkpoint")]
+)
+def test_another_format_is_refused(change, cause, saved, tiny_flags, refusal):
+    torch.save(torch.load(saved, weights_only=True) | change, saved)
+    assert cause in refusal("train", *tiny_flags, "--resume", saved)
+
+
+def test_a_new_run_does_not_replace_a_checkpoint(saved, tiny_flags, refusal):
+    before = saved.read_bytes()
+    assert "--resume" in refusal("train", *tiny_flags, "--save", saved)
+    assert saved.read_bytes() == before
