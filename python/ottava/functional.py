@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ottava._ops import ops
 from ottava.recipe import Recipe, resolved_text
+from ottava.weights import backward_operand, forward_operand
 
 _forward = ops.linear_forward.default
 _backward = ops.linear_backward.default
@@ -28,6 +29,23 @@ def refuse_double_backward() -> None:
         )
 
 
+def _run(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    state: Tensor | None,
+    recipe: str,
+    transposed: bool,
+    save_input: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    data, scales = forward_operand(weight, recipe, transposed)
+    out_features = weight.shape[1 if transposed else 0]
+    results: tuple[Tensor, Tensor, Tensor] = _forward(
+        input, data, scales, bias, state, recipe, out_features, output_dtype(input), save_input
+    )
+    return results
+
+
 class _LinearFunction(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -38,20 +56,19 @@ class _LinearFunction(torch.autograd.Function):
         state: Tensor | None,
         recipe: str,
         saves_fp8_input: bool,
+        transposed: bool,
     ) -> Tensor:
         wants_dx, wants_dw = input.requires_grad, weight.requires_grad
         save_fp8 = wants_dw and saves_fp8_input
-        output: Tensor
-        output, saved, amax = _forward(
-            input, weight, None, bias, state, recipe, weight.shape[0], output_dtype(input), save_fp8
-        )
+        output, saved, amax = _run(input, weight, bias, state, recipe, transposed, save_fp8)
         # The parameter is saved, not its FP8 transpose, which FSDP2 could not free.
         kept_input = saved if save_fp8 else input if wants_dw else None
         ctx.save_for_backward(kept_input, weight if wants_dx else None, amax)
         ctx.state = state
         ctx.arguments = (
             recipe,
-            weight.shape[1],
+            transposed,
+            input.shape[-1],
             input.dtype if wants_dx else None,
             weight.dtype if wants_dw else None,
             bias.dtype if bias is not None and bias.requires_grad else None,
@@ -62,15 +79,19 @@ class _LinearFunction(torch.autograd.Function):
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
         input, weight, amax = ctx.saved_tensors
-        recipe, in_features, dx_dtype, dw_dtype, db_dtype = ctx.arguments
+        recipe, transposed, in_features, dx_dtype, dw_dtype, db_dtype = ctx.arguments
+        scales = None
+        if weight is not None:
+            weight, scales = backward_operand(weight, recipe, transposed)
         dx, dw, db = _backward(
-            grad_output, input, None, weight, None, amax, ctx.state, recipe, in_features,
+            grad_output, input, None, weight, scales, amax, ctx.state, recipe, in_features,
             dx_dtype, dw_dtype, db_dtype,
         )  # fmt: skip
         return (
             None if dx_dtype is None else dx,
-            None if dw_dtype is None else dw,
+            None if dw_dtype is None else dw.t() if transposed else dw,
             None if db_dtype is None else db,
+            None,
             None,
             None,
             None,
@@ -78,14 +99,21 @@ class _LinearFunction(torch.autograd.Function):
 
 
 def linear(
-    input: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe, state: Tensor | None = None
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    recipe: Recipe,
+    state: Tensor | None = None,
+    transposed: bool = False,
 ) -> Tensor:
-    """torch.nn.functional.linear in FP8. A delayed recipe needs its layer's `state`."""
+    """torch.nn.functional.linear in FP8.
+
+    A delayed recipe needs its layer's `state`. A `transposed` weight is [in, out].
+    """
     text = resolved_text(recipe.text, input.device)
-    output: Tensor
-    if torch.is_grad_enabled():
-        output = _LinearFunction.apply(input, weight, bias, state, text, recipe.saves_fp8_input)  # type: ignore[no-untyped-call]
-    else:
-        dtype = output_dtype(input)
-        output = _forward(input, weight, None, bias, state, text, weight.shape[0], dtype, False)[0]
+    if not torch.is_grad_enabled():
+        return _run(input, weight, bias, state, text, transposed, False)[0]
+    output: Tensor = _LinearFunction.apply(  # type: ignore[no-untyped-call]
+        input, weight, bias, state, text, recipe.saves_fp8_input, transposed
+    )
     return output

@@ -9,8 +9,10 @@ from typing_extensions import Self
 
 from ottava import delayed
 from ottava.recipe import Recipe, as_recipe
+from ottava.weights import Float8Weight
+from ottava.weights.modes import move
 
-# Rows: input, weight, output gradient. Columns: see include/ottava/history.h.
+# Rows, for each weight: input, weight, output gradient. Columns: see include/ottava/history.h.
 STATE_KEY = "fp8_scales_v1"
 _ROWS, _COLUMNS_BEFORE_HISTORY = 3, 2
 
@@ -21,8 +23,19 @@ class Float8Layer(nn.Module):
     The scale state is no buffer: DDP would overwrite it with rank 0's, and `.to(dtype)` round it.
     """
 
+    weight_names: tuple[str, ...] = ("weight",)
+    is_transposed = False  # whether the weights' last axes are [in, out]
     scale_state: Tensor | None = None
     _recipe: Recipe
+
+    def weights(self) -> list[Tensor]:
+        """The tensors that this layer multiplies in FP8."""
+        return [getattr(self, name) for name in self.weight_names]
+
+    @property
+    def fp8_scales_v1(self) -> Tensor | None:
+        """Distributed checkpoints look each state-dict key up as an attribute."""
+        return self.scale_state
 
     @property
     def recipe(self) -> Recipe:
@@ -37,7 +50,7 @@ class Float8Layer(nn.Module):
         self._recipe = recipe
         self.scale_state = None
         if recipe.is_delayed:
-            shape = (_ROWS, _COLUMNS_BEFORE_HISTORY + recipe.history)
+            shape = (_ROWS * len(self.weight_names), _COLUMNS_BEFORE_HISTORY + recipe.history)
             with torch.inference_mode(False):
                 self.scale_state = torch.zeros(shape, dtype=torch.float32, device="cpu")
             self._follow_parameters()
@@ -60,7 +73,14 @@ class Float8Layer(nn.Module):
             self.state_on(parameter.device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        held = {name: p for name, p in self._parameters.items() if isinstance(p, Float8Weight)}
+        self._parameters.update(dict.fromkeys(held))
+        try:
+            super()._apply(fn, recurse)
+        finally:
+            self._parameters.update(held)
+        for weight in held.values():
+            move(weight, fn)
         self._follow_parameters()
         return self
 

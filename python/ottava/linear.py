@@ -25,8 +25,13 @@ class Linear(Float8Layer, nn.Linear):
         self.recipe = recipe
 
     def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight
+        if hasattr(weight, "device_mesh"):
+            from ottava.distributed.parallel_linear import forward
+
+            return forward(self, input)
         state = None if self.scale_state is None else self.state_on(input.device)
-        return linear(input, self.weight, self.bias, self._recipe, state)
+        return linear(input, weight, self.bias, self._recipe, state)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, recipe={self.recipe}"

@@ -1,0 +1,43 @@
+"""The `weights` argument of convert."""
+
+from collections.abc import Iterable
+
+from torch import Tensor, nn
+
+from ottava.layer import Float8Layer
+from ottava.recipe import Recipe
+from ottava.weights.checkpoints import guard_state_dicts
+from ottava.weights.modes import check_holdable, check_mode, hold, mode_of
+
+
+def check_weights(layers: Iterable[nn.Module], mode: str, recipe: Recipe) -> None:
+    """Refuses what `hold_weights` could not do, before any layer changes."""
+    check_mode(mode, recipe)
+    for layer in layers:
+        if mode != "plain" and not any(p is not None and p.ndim > 1 for p in _own(layer)):
+            raise ValueError(f"the weight of {layer} is no Parameter, so it cannot be {mode}")
+        for name, parameter in layer.named_parameters(recurse=False):
+            if parameter.ndim > 1:
+                check_holdable(parameter, mode, f"the {name} of {layer}")
+
+
+def hold_weights(model: nn.Module, layers: Iterable[nn.Module], mode: str, recipe: Recipe) -> None:
+    """Puts the weights of `layers` in `mode`, and makes plain any that no FP8 layer uses."""
+    for layer in layers:
+        if isinstance(layer, Float8Layer):
+            for weight in layer.weights():
+                hold(weight, mode, recipe, layer.is_transposed)
+    fp8_layers = (layer for layer in model.modules() if isinstance(layer, Float8Layer))
+    used = {id(weight) for layer in fp8_layers for weight in layer.weights()}
+    for module in model.modules():
+        for weight in _own(module):
+            if weight is None or mode_of(weight) == "plain":
+                continue
+            if id(weight) in used:
+                guard_state_dicts(module)
+            elif "_fp8_skipped" in vars(module):
+                hold(weight, "plain", recipe)
+
+
+def _own(module: nn.Module) -> Iterable[Tensor | None]:
+    return module._parameters.values()

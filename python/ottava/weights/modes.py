@@ -1,0 +1,96 @@
+"""Changing how a Parameter is held, while it stays the same object."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from ottava.recipe import Recipe
+from ottava.weights.tensor import STORES, Float8Weight, wrap
+
+MODES = ("plain", *STORES)
+
+
+def mode_of(weight: Tensor) -> str:
+    """One of `MODES`; for a DTensor, that of its shard."""
+    local = getattr(weight, "_local_tensor", weight)
+    return local.store.mode if isinstance(local, Float8Weight) else "plain"
+
+
+def check_mode(mode: str, recipe: Recipe) -> None:
+    """Refuses an unknown mode, and one that the recipe leaves nothing to hold."""
+    if mode not in MODES:
+        raise ValueError(f"weights must be one of {MODES}, not {mode!r}")
+    if mode != "plain" and (recipe.weight is None or recipe.weight.scale == "delayed"):
+        raise ValueError(
+            f"weights={mode!r} needs a recipe that casts the weight by its own values, "
+            "not by a delayed scale and not leaving it in high precision"
+        )
+
+
+def check_holdable(weight: Tensor, mode: str, name: str = "this weight") -> None:
+    """Refuses a tensor that `hold` cannot put in `mode`."""
+    if mode == "plain" == mode_of(weight):
+        return
+    if hasattr(weight, "device_mesh"):
+        raise ValueError(f"{name} is already sharded: choose weights= before sharding the model")
+    if not isinstance(weight, nn.Parameter) or type(weight) not in (nn.Parameter, Float8Weight):
+        raise ValueError(
+            f"{name} is a {type(weight).__name__}, and weights={mode!r} needs an ordinary "
+            "Parameter: exclude its layer"
+        )
+
+
+def hold(weight: Tensor, mode: str, recipe: Recipe, transposed: bool = False) -> None:
+    """Puts a Parameter in one of `MODES`, in place. `transposed` says that it is [in, out]."""
+    check_mode(mode, recipe)
+    check_holdable(weight, mode)
+    with torch.inference_mode(False):
+        if mode == "plain":
+            if isinstance(weight, Float8Weight):
+                become(weight, nn.Parameter(weight.export().to(weight.device, weight.dtype)))
+        elif not _is_held(weight, mode, recipe, transposed):
+            become(weight, wrap(weight, mode, recipe.text, transposed))
+
+
+def _is_held(weight: Tensor, mode: str, recipe: Recipe, transposed: bool) -> bool:
+    if not (isinstance(weight, Float8Weight) and weight.is_whole and weight.store.mode == mode):
+        return False
+    return (weight.store.layout.recipe, weight.store.layout.transposed) == (recipe.text, transposed)
+
+
+def move(weight: Float8Weight, function: Callable[[Tensor], Tensor]) -> None:
+    """Module._apply for one weight, whose hooks and attributes torch's own way would drop."""
+    with torch.no_grad():
+        moved = function(weight)
+        gradient = None if weight.grad is None else function(weight.grad)
+    if moved is not weight:
+        weight.grad = None
+        become(weight, weight.holding(moved))
+    weight.grad = gradient
+
+
+def become(weight: Tensor, other: Tensor) -> None:
+    """Gives a Parameter the type and contents of `other`, which is used up."""
+    if type(weight) is type(other) and weight.is_meta == other.is_meta:
+        weight.data = other
+        return
+    # torch.utils.swap_tensors would refuse a Parameter that compiled code refers to weakly.
+    attributes = weight.attributes() if isinstance(weight, Float8Weight) else dict(vars(weight))
+    attributes.pop("_is_param", None)
+    other = nn.Parameter(other, weight.requires_grad)
+    other.grad = weight.grad
+    if weight._use_count() > 1 and weight.requires_grad:
+        node = torch.autograd.graph.get_gradient_edge(weight).node
+        node.register_prehook(_refuse_old_graph)
+    weight.__class__, other.__class__ = type(other), type(weight)
+    weight.__dict__, other.__dict__ = attributes | vars(other), vars(weight)
+    torch._C._swap_tensor_impl(weight, other)
+    # Hooks belong to the Python object, and assigning them tells the new contents.
+    for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if getattr(weight, hooks):
+            setattr(weight, hooks, getattr(weight, hooks))
+
+
+def _refuse_old_graph(*_: object) -> None:
+    raise RuntimeError("a weight changed its mode after this forward pass; run the pass again")

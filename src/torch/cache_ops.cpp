@@ -1,0 +1,56 @@
+// The operator behind cached weights.
+#include <torch/csrc/stable/ops.h>
+
+#include "ottava/cache.h"
+#include "ottava/error.h"
+#include "ottava/recipe.h"
+#include "views.h"
+
+namespace ottava::binding {
+namespace {
+
+// A record of 64-bit integers, held as bytes.
+template <class T>
+T* record(const TorchContext& context, const Tensor& tensor, const char* name) {
+  void* data = flat_data(context, tensor, DType::kByte, sizeof(T), name);
+  require(reinterpret_cast<uintptr_t>(data) % alignof(T) == 0, name, " must be 8-byte aligned");
+  return static_cast<T*>(data);
+}
+
+const int64_t* clock_data(const TorchContext& context, const Tensor& clock) {
+  context.require_here(clock, "the clock");
+  require(clock.scalar_type() == ScalarType::Long && clock.numel() == 1 &&
+              clock.data_ptr() != nullptr,
+          "the clock must be one int64");
+  return static_cast<const int64_t*>(clock.data_ptr());
+}
+
+// The schema marks no write: `form` is a function of `values`, and the compiler would otherwise
+// copy it and count the weight as changed. Readers take the result too, which orders them after.
+Tensor refresh_op(Tensor values, const Tensor& clock, const Tensor& ledger, const Tensor& form,
+                  const std::string& text, bool transposed) {
+  const TorchContext context(values);
+  const CastSpec spec = parse_cast(text);
+  const Matrix matrix = rows_view(context, values, "the weight");
+  const Matrix input = transposed ? matrix.t() : matrix;
+  const Quantized out = buffer_view(context, form, input.rows, input.cols, spec, "the form");
+  Tensor current = torch::stable::new_empty(clock, {1}, ScalarType::Int);
+  refresh(context, input, spec, out,
+          {clock_data(context, clock), record<Ledger>(context, ledger, "the ledger"),
+           static_cast<int32_t*>(current.data_ptr())});
+  return current;
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(ottava, library) {
+  library.def(
+      "refresh_form(Tensor values, Tensor clock, Tensor ledger, Tensor form, str cast, "
+      "bool transposed) -> Tensor");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(ottava, CompositeExplicitAutograd, library) {
+  library.impl("refresh_form", TORCH_BOX(&refresh_op));
+}
+
+}  // namespace ottava::binding
