@@ -1,6 +1,8 @@
 // To FP8 and back.
 #pragma once
 
+#include <optional>
+
 #include "ottava/context.h"
 #include "ottava/quantized.h"
 
@@ -17,6 +19,7 @@ struct CastOptions {
   bool accumulate_amax = false;   ///< unless it holds a larger one
   Matrix column_sums;             ///< receives the sum of the input's rows
   const int32_t* skip = nullptr;  ///< a device flag: when it is set, the results are left alone
+  std::optional<Role> role;       ///< names the input to an Observer
 };
 
 /// Quantises `input` into `out`, and its transpose, with the same block shape, into `out_t`.

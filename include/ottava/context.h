@@ -25,6 +25,8 @@ struct HostProduct {
   bool accumulate = false;
 };
 
+class Observer;
+
 /// A device, with the caller's allocator, stream, thread pool and host matrix product.
 /// On CUDA, the device must be current for as long as the context is in use.
 class Context {
@@ -48,6 +50,9 @@ class Context {
   /// Hands a job (see jobs.h) to this device's kernel for it.
   template <class Job>
   void run(const Job& job) const;
+
+  /// If set, it sees every cast and product; see observer.h.
+  Observer* observer = nullptr;
 };
 
 /// A row-major matrix in scratch memory.

@@ -8,16 +8,13 @@
 
 namespace ottava {
 
-/// A delayed recipe's state is an fp32 matrix with one History row for each of these.
-enum Role : int { kInput, kWeight, kGradOutput, kRoleCount };
-
 /// How many floats forward leaves for backward: X's amax if it is delayed, then W's if the layer
 /// casts W itself under one measured scale, which spares backward a read of W.
 int64_t saved_amax_count(const Recipe& recipe, bool weight_is_cast);
 
 /// Stands in for `matmul` in a layer that needs the same casts but another product; see grouped.h.
-using Product = std::function<void(const Operand& a, const Operand& b, const Matrix& out,
-                                   const ProductOptions& options)>;
+using Multiply = std::function<void(const Operand& a, const Operand& b, const Matrix& out,
+                                    const ProductOptions& options)>;
 
 struct LinearForward {
   Matrix input;    ///< X[tokens, in]
@@ -29,7 +26,7 @@ struct LinearForward {
   Quantized saved_input;
   std::span<float> saved_amax;  ///< on the device; may be empty if no backward follows
   float* input_amax = nullptr;  ///< X's amax if its producer took it; spares a read of X
-  Product product;              ///< absent for `matmul`
+  Multiply product;             ///< absent for `matmul`
 };
 
 struct LinearBackward {
@@ -44,8 +41,8 @@ struct LinearBackward {
   Matrix grad_bias;
   bool accumulate_grad_input = false;
   bool accumulate_grad_weight = false;
-  Product grad_input_product;  ///< each absent for `matmul`
-  Product grad_weight_product;
+  Multiply grad_input_product;  ///< each absent for `matmul`
+  Multiply grad_weight_product;
 };
 
 /// Whether dW takes X in FP8. If not, the caller keeps X itself for backward.

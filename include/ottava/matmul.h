@@ -1,6 +1,8 @@
 // The product of two matrices, each in FP8 or in high precision.
 #pragma once
 
+#include <optional>
+
 #include "ottava/context.h"
 #include "ottava/jobs.h"
 
@@ -22,12 +24,16 @@ struct Operand {
   bool is_fp8 = false;
 };
 
+/// A layer's products: X W^T, dY W and dY^T X.
+enum class Product : uint8_t { kOutput, kGradInput, kGradWeight };
+
 struct ProductOptions {
   Matrix bias;              ///< one row, added to every row
   bool accumulate = false;  ///< add to `out`; not with a bias
   bool fast = false;        ///< allow fast accumulation, which keeps about 14 bits
   /// High-precision operands are rounded to this dtype, as under autocast.
   DType precision = DType::kF32;
+  std::optional<Product> product;  ///< names it to an Observer
 };
 
 /// out[M, N] = a[M, K] * b[N, K]^T, summed in fp32; `out` is row-major. FP8 operands with no

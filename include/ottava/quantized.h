@@ -28,6 +28,9 @@ struct Block {
   }
 };
 
+/// A layer's operands. A delayed recipe's state is an fp32 matrix with one History row for each.
+enum Role : int { kInput, kWeight, kGradOutput, kRoleCount };
+
 /// One tensor's part of a recipe.
 struct CastSpec {
   Format format = Format::kE4M3;

@@ -5,6 +5,7 @@
 
 #include "ottava/error.h"
 #include "ottava/jobs.h"
+#include "ottava/observer.h"
 
 namespace ottava {
 namespace {
@@ -56,29 +57,15 @@ ScratchMatrix block_amaxes(const Context& context, const Quantized& out) {
           Block::count(out.block.cols, out.codes.cols)};
 }
 
-}  // namespace
-
-ScratchMatrix with_contiguous_rows(const Context& context, const Matrix& matrix) {
-  ScratchMatrix result;
-  if (!matrix || matrix.has_contiguous_rows()) {
-    static_cast<Matrix&>(result) = matrix;
-    result.col_stride = 1;
-    return result;
-  }
-  result = {context, matrix.dtype, matrix.rows, matrix.cols};
-  context.run(CopyJob{.from = matrix, .to = result});
-  return result;
-}
-
-void cast(const Context& context, const Matrix& input, const CastSpec& spec, const Quantized& out,
-          const Quantized& out_t, const CastOptions& options) {
+void run_cast(const Context& context, const Matrix& input, const CastSpec& spec,
+              const Quantized& out, const Quantized& out_t, const CastOptions& options) {
   require_result(out, input.rows, input.cols, spec);
   require_result(out_t, input.cols, input.rows, spec);
   if (!input) return cast_nothing(context, out, out_t, options);
   if (!input.has_contiguous_rows() && input.row_stride == 1 && !options.column_sums) {
     CastOptions swapped = options;
     std::swap(swapped.basis, swapped.basis_t);
-    return cast(context, input.t(), spec, out_t, out, swapped);
+    return run_cast(context, input.t(), spec, out_t, out, swapped);
   }
   const ScratchMatrix source = with_contiguous_rows(context, input);
   const bool symmetric = spec.block == spec.block.t();
@@ -127,6 +114,27 @@ void cast(const Context& context, const Matrix& input, const CastSpec& spec, con
   clear_scale_padding(context, out);
   clear_scale_padding(context, out_t);
   if (out || out_t || job.amax != nullptr || job.column_sums) context.run(job);
+}
+
+}  // namespace
+
+ScratchMatrix with_contiguous_rows(const Context& context, const Matrix& matrix) {
+  ScratchMatrix result;
+  if (!matrix || matrix.has_contiguous_rows()) {
+    static_cast<Matrix&>(result) = matrix;
+    result.col_stride = 1;
+    return result;
+  }
+  result = {context, matrix.dtype, matrix.rows, matrix.cols};
+  context.run(CopyJob{.from = matrix, .to = result});
+  return result;
+}
+
+void cast(const Context& context, const Matrix& input, const CastSpec& spec, const Quantized& out,
+          const Quantized& out_t, const CastOptions& options) {
+  const auto work = [&] { run_cast(context, input, spec, out, out_t, options); };
+  if (context.observer == nullptr) return work();
+  context.observer->cast(context, {input, spec, out, out_t, options}, work);
 }
 
 void amax(const Context& context, const Matrix& input, Block block, const Matrix& out) {

@@ -33,7 +33,7 @@ Prepared prepare(const Context& context, const Operand& source, const std::optio
   return {storage, storage};
 }
 
-void multiply(const Context& context, const Product& product, const Operand& a, const Operand& b,
+void multiply(const Context& context, const Multiply& product, const Operand& a, const Operand& b,
               const Matrix& out, const ProductOptions& options) {
   if (product) return product(a, b, out, options);
   matmul(context, a, b, out, options);
@@ -80,7 +80,8 @@ void linear_forward(const Context& context, const Recipe& recipe, const LinearFo
   Prepared input{{}, x};
   if (recipe.input) {
     CastOptions options{.history = history_state(recipe, layer.state, kInput),
-                        .amax = saved_amax_of(kInput, recipe, layer.saved_amax)};
+                        .amax = saved_amax_of(kInput, recipe, layer.saved_amax),
+                        .role = kInput};
     if (recipe.input->block.is_whole() && !is_delayed(recipe.input)) {
       options.basis = scalar(layer.input_amax);
     }
@@ -93,9 +94,13 @@ void linear_forward(const Context& context, const Recipe& recipe, const LinearFo
           "a weight under delayed scaling must be cast by its layer");
   const Prepared weight = prepare(context, layer.weight, recipe.weight,
                                   {.history = history_state(recipe, layer.state, kWeight),
-                                   .amax = saved_amax_of(kWeight, recipe, layer.saved_amax)});
+                                   .amax = saved_amax_of(kWeight, recipe, layer.saved_amax),
+                                   .role = kWeight});
   multiply(context, layer.product, input.operand, weight.operand, layer.output,
-           {.bias = layer.bias, .fast = true, .precision = layer.output.dtype});
+           {.bias = layer.bias,
+            .fast = true,
+            .precision = layer.output.dtype,
+            .product = Product::kOutput});
 }
 
 void linear_backward(const Context& context, const Recipe& recipe, const LinearBackward& layer) {
@@ -115,7 +120,8 @@ void linear_backward(const Context& context, const Recipe& recipe, const LinearB
          {.history = history,
           .amax = is_delayed(spec) ? history + History::kObserved : nullptr,
           .accumulate_amax = true,
-          .column_sums = layer.grad_bias});
+          .column_sums = layer.grad_bias,
+          .role = kGradOutput});
   }
 
   if (layer.grad_input) {
@@ -124,16 +130,21 @@ void linear_backward(const Context& context, const Recipe& recipe, const LinearB
                 {.basis = scalar(is_delayed(recipe.weight)
                                      ? nullptr
                                      : saved_amax_of(kWeight, recipe, layer.saved_amax)),
-                 .history = history_state(recipe, layer.state, kWeight)});
+                 .history = history_state(recipe, layer.state, kWeight),
+                 .role = kWeight});
     multiply(context, layer.grad_input_product, cast_for_dx ? Operand(codes) : Operand(dy),
              weight_t.operand, layer.grad_input,
-             {.accumulate = layer.accumulate_grad_input, .precision = dy.dtype});
+             {.accumulate = layer.accumulate_grad_input,
+              .precision = dy.dtype,
+              .product = Product::kGradInput});
     codes = {};
   }
   if (layer.grad_weight) {
     multiply(context, layer.grad_weight_product, cast_for_dw ? Operand(codes_t) : Operand(dy.t()),
              layer.input_t, layer.grad_weight,
-             {.accumulate = layer.accumulate_grad_weight, .precision = dy.dtype});
+             {.accumulate = layer.accumulate_grad_weight,
+              .precision = dy.dtype,
+              .product = Product::kGradWeight});
   }
 }
 

@@ -3,6 +3,7 @@
 
 #include "ottava/cast.h"
 #include "ottava/error.h"
+#include "ottava/observer.h"
 
 namespace ottava {
 namespace {
@@ -118,6 +119,19 @@ void decoded_product(const Context& context, const Capabilities& device, const O
   context.run(CopyJob{wide, out, options.accumulate});
 }
 
+void multiply(const Context& context, const Operand& a, const Operand& b, const Matrix& out,
+              const ProductOptions& options) {
+  const Capabilities device = capabilities(context);
+  if (!a.is_fp8 || !b.is_fp8 ||
+      !has_native_product(device, a.fp8.format, a.fp8.block, b.fp8.format, b.fp8.block)) {
+    return decoded_product(context, device, a, b, out, options);
+  }
+  const ScratchOperand native_a = for_tensor_cores(context, a.fp8);
+  const ScratchOperand native_b = for_tensor_cores(context, b.fp8);
+  context.run(
+      ScaledProductJob{native_a, native_b, out, options.bias, options.accumulate, options.fast});
+}
+
 }  // namespace
 
 Capabilities capabilities(const Context& context) {
@@ -162,14 +176,9 @@ void matmul(const Context& context, const Operand& a, const Operand& b, const Ma
     return;
   }
 
-  const Capabilities device = capabilities(context);
-  if (!a.is_fp8 || !b.is_fp8 ||
-      !has_native_product(device, a.fp8.format, a.fp8.block, b.fp8.format, b.fp8.block)) {
-    return decoded_product(context, device, a, b, out, options);
-  }
-  const ScratchOperand native_a = for_tensor_cores(context, a.fp8);
-  const ScratchOperand native_b = for_tensor_cores(context, b.fp8);
-  context.run(ScaledProductJob{native_a, native_b, out, bias, options.accumulate, options.fast});
+  const auto work = [&] { multiply(context, a, b, out, options); };
+  if (context.observer == nullptr) return work();
+  context.observer->matmul(context, {a, b, out, options}, work);
 }
 
 }  // namespace ottava

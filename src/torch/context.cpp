@@ -53,6 +53,7 @@ void ask_for_huge_pages(void* data, int64_t bytes) {
 TorchContext::TorchContext(torch::stable::Device device) : device_(device) {
   require(device.is_cpu() || device.is_cuda(), "ottava runs on CPU and CUDA tensors only");
   if (device.is_cuda()) guard_.emplace(device.index());
+  observer = thread_observer;
 }
 
 DeviceType TorchContext::device_type() const {

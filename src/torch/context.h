@@ -33,6 +33,9 @@ class TorchContext final : public Context {
     return empty(std::span(sizes.begin(), sizes.size()), dtype);
   }
 
+  /// What contexts made on this thread take as their observer.
+  static inline thread_local Observer* thread_observer = nullptr;
+
   /// Refuses a tensor on another device.
   void require_here(const Tensor& tensor, const char* name) const;
 
