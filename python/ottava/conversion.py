@@ -12,10 +12,9 @@ from ottava.layer import Float8Layer
 from ottava.linear import Linear
 from ottava.recipe import DEFAULT_RECIPE, Recipe, as_recipe
 from ottava.selection import EXCLUDED, Filter, fp8_base, select
+from ottava.weights.models import check_weights, hold_weights
 
 Model = TypeVar("Model", bound=nn.Module)
-
-WEIGHT_MODES = ("plain",)
 
 
 def convert(
@@ -38,19 +37,22 @@ def convert(
             if an earlier call converted them.
         filter: `filter(module, name)` says whether this call converts a layer. Without it, a
             Hugging Face model's output heads, routers and adapters are left out.
-        weights: how weights are held.
+        weights: "plain" casts a weight in each pass, "cached" once for each change, and "packed"
+            keeps it as its FP8 code and one more byte, which a frozen weight goes without.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"convert takes an nn.Module, not {type(model).__name__}")
     recipe = as_recipe(recipe)
-    if weights not in WEIGHT_MODES:
-        raise ValueError(f"weights must be one of {WEIGHT_MODES}, not {weights!r}")
+    reasons = select(model, exclude, filter)
+    chosen = [layer for layer, reason in reasons.items() if reason is None]
+    check_weights(chosen, weights, recipe)
 
-    for layer, reason in select(model, exclude, filter).items():
+    for layer, reason in reasons.items():
         if reason is None:
             _to_fp8(layer, recipe)
         elif reason == EXCLUDED or not isinstance(layer, Float8Layer):
             _to_high_precision(layer, reason)
+    hold_weights(model, chosen, weights, recipe)
     if recipe.is_delayed:
         delayed.watch(model)
     return model

@@ -126,7 +126,9 @@ Operand operand_of(const TorchContext& context, const Tensor& data, const Option
     return view;
   }
   require(spec.has_value(), name, " is in FP8, but the recipe keeps it in high precision");
-  if (!scales) return buffer_view(context, data, rows, cols, *spec, name);
+  if (!scales || scales->scalar_type() == ScalarType::Int) {
+    return buffer_view(context, data, rows, cols, *spec, name);
+  }
   const Quantized view = quantized_view(context, data, *scales, *spec, name);
   require_shape(view.codes, rows, cols, name, "");
   return view;
