@@ -2,16 +2,27 @@
 
 from dataclasses import dataclass
 
-from torch import nn
+from torch import Tensor, nn
 
 from ottava._ops import ops
 from ottava.layer import Float8Layer
-from ottava.selection import candidates, obstacles
+from ottava.selection import candidates, obstacles, weight_names
+from ottava.weights import Float8Weight, mode_of
+from ottava.weights.cached import Cached
 
 
 @dataclass(frozen=True)
 class LayerSummary:
-    """One linear layer. `recipe` is None for a layer in high precision."""
+    """One linear layer.
+
+    Attributes:
+        shape: of its (first) weight, as that is stored.
+        recipe: None for a layer in high precision.
+        bytes: what its parameters hold in this process, FP8 forms included.
+        weights: "plain", "cached" or "packed".
+        hits: how often a cached FP8 form was used again.
+        misses: how often one was cast.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -19,6 +30,9 @@ class LayerSummary:
     note: str
     parameters: int
     bytes: int
+    weights: str
+    hits: int
+    misses: int
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,16 +42,21 @@ class Summary:
     layers: tuple[LayerSummary, ...]
 
     def __repr__(self) -> str:
-        rows = [("layer", "shape", "recipe", "bytes", "note")] + [
+        rows = [("layer", "shape", "recipe", "weights", "bytes", "hits", "misses", "note")] + [
             (
                 layer.name or "(root)",
                 "x".join(map(str, layer.shape)),
                 layer.recipe or "high precision",
+                layer.weights,
                 f"{layer.bytes:,}",
+                f"{layer.hits:,}" if layer.weights == "cached" else "",
+                f"{layer.misses:,}" if layer.weights == "cached" else "",
                 layer.note,
             )
             for layer in self.layers
         ]
+        filled = [column for column in zip(*rows, strict=True) if any(column[1:])]
+        rows = list(zip(*filled, strict=True))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         fp8 = [layer for layer in self.layers if layer.recipe]
@@ -68,14 +87,36 @@ def _describe(layer: nn.Module, name: str, obstacle: str | None) -> LayerSummary
     recipe, note = None, obstacle or vars(layer).get("_fp8_skipped", "not converted")
     if isinstance(layer, Float8Layer) and obstacle is None:
         recipe, note = str(layer.recipe), _how_it_runs(layer)
+    # Through `_parameters`, since reading a parametrised weight would compute it.
+    weights = [p for key in weight_names(layer) if (p := layer._parameters.get(key)) is not None]
+    stores = [weight.store for weight in weights if isinstance(weight, Float8Weight)]
+    caches = [store for store in stores if isinstance(store, Cached)]
+    if any(cache.is_lent() for cache in caches):
+        note += "; cast at each use while another tensor, such as a state dict's, shares its memory"
     return LayerSummary(
         name,
-        (layer.out_features, layer.in_features),  # type: ignore[arg-type]
+        _shape(layer),
         recipe,
         note,
         sum(p.numel() for p in held),
-        sum(p.numel() * p.element_size() for p in held),
+        sum(map(_bytes, held)),
+        mode_of(weights[0]) if weights else "plain",
+        sum(cache.reuse().hits for cache in caches),
+        sum(cache.reuse().misses for cache in caches),
     )
+
+
+def _shape(layer: nn.Module) -> tuple[int, ...]:
+    if isinstance(layer, nn.Linear):
+        return layer.out_features, layer.in_features
+    return tuple(getattr(layer, weight_names(layer)[0]).shape)
+
+
+def _bytes(parameter: Tensor) -> int:
+    local: Tensor = getattr(parameter, "_local_tensor", parameter)
+    if isinstance(local, Float8Weight):
+        return local.store.nbytes
+    return local.numel() * local.element_size()
 
 
 def _how_it_runs(layer: Float8Layer) -> str:

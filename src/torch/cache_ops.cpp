@@ -19,9 +19,9 @@ T* record(const TorchContext& context, const Tensor& tensor, const char* name) {
 
 const int64_t* clock_data(const TorchContext& context, const Tensor& clock) {
   context.require_here(clock, "the clock");
-  require(clock.scalar_type() == ScalarType::Long && clock.numel() == 1 &&
-              clock.data_ptr() != nullptr,
-          "the clock must be one int64");
+  require(
+      clock.scalar_type() == ScalarType::Long && clock.numel() == 1 && clock.data_ptr() != nullptr,
+      "the clock must be one int64");
   return static_cast<const int64_t*>(clock.data_ptr());
 }
 

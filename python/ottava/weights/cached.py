@@ -73,7 +73,7 @@ class Cached(Store):
     @property
     def clock(self) -> Tensor:
         """One int64 that every write raises. It is negative while the values are on loan."""
-        if self.on_loan and not self._is_shared() and _runs_once(self.device):
+        if self.on_loan and not self.is_lent() and _runs_once(self.device):
             self.on_loan = False
             self._clock.add_(_LOAN + 1)
         return self._clock
@@ -91,9 +91,12 @@ class Cached(Store):
 
     @classmethod
     def commit(cls, written: Sequence[tuple[Self, Tensor]], arithmetic: bool) -> None:
-        torch._foreach_add_([store._clock for store, _ in written], 1)
-        for store, values in written:
-            store._written_in_graph = is_traced(values)
+        if not is_traced(written[0][1]):
+            torch._foreach_add_([store._clock for store, _ in written], 1)
+            return
+        for store, _ in written:
+            store._clock.copy_(store._clock + 1)  # the one write that a functional graph may end in
+            store._written_in_graph = True
 
     def export(self) -> Tensor:
         self.lend()
@@ -132,7 +135,10 @@ class Cached(Store):
                 self.values.new_zeros(_LEDGER_BYTES, dtype=torch.uint8),
             )
 
-    def _is_shared(self) -> bool:
+    def is_lent(self) -> bool:
+        """Whether an ordinary tensor shares the values' memory now."""
+        if not self.on_loan:
+            return False
         storage = self.values.untyped_storage()
         references = torch._C._storage_Use_Count(storage._cdata)
         return references > _OWN_REFERENCES or (storage.is_shared() and self.values.is_cpu)

@@ -124,7 +124,12 @@ class Float8Weight(Tensor):
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         store = self.store
         offset = None if self.is_whole else self.storage_offset()
-        return [_PART + name for name in store.parts], (type(store), store.layout, self.dtype, offset)
+        return [_PART + name for name in store.parts], (
+            type(store),
+            store.layout,
+            self.dtype,
+            offset,
+        )
 
     @staticmethod
     def __tensor_unflatten__(
