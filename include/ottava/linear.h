@@ -3,6 +3,7 @@
 
 #include <span>
 
+#include "ottava/cast.h"
 #include "ottava/matmul.h"
 #include "ottava/recipe.h"
 
@@ -25,8 +26,9 @@ struct LinearForward {
   /// Receives X^T[in, tokens] for dW. Absent if no dW follows, or unless saves_fp8_input.
   Quantized saved_input;
   std::span<float> saved_amax;  ///< on the device; may be empty if no backward follows
-  float* input_amax = nullptr;  ///< X's amax if its producer took it; spares a read of X
   Multiply product;             ///< absent for `matmul`
+  /// The amax of each block of X, if its producer took them; spares a read of X.
+  Matrix input_amax;
 };
 
 struct LinearBackward {
@@ -43,6 +45,9 @@ struct LinearBackward {
   bool accumulate_grad_weight = false;
   Multiply grad_input_product;  ///< each absent for `matmul`
   Multiply grad_weight_product;
+  /// The amax of each block of dY and of dY^T, if its producer took them; spares a read of dY.
+  Matrix grad_output_amax;
+  Matrix grad_output_amax_t;
 };
 
 /// Whether dW takes X in FP8. If not, the caller keeps X itself for backward.
@@ -51,6 +56,17 @@ bool saves_fp8_input(const Recipe& recipe);
 /// Both run `recipe` as it is; see `resolve`.
 void linear_forward(const Context& context, const Recipe& recipe, const LinearForward& layer);
 void linear_backward(const Context& context, const Recipe& recipe, const LinearBackward& layer);
+
+/// Layers that share the first one's input, which is cast and saved once, as the first says.
+void linear_forward(const Context& context, const Recipe& recipe,
+                    std::span<const LinearForward> layers);
+
+/// linear_backward in two halves, for a caller that makes `input_t` between them. The first gives
+/// dX and the bias gradient, and returns the cast dY^T, if there is one, for the second.
+ScratchOperand linear_backward_input(const Context& context, const Recipe& recipe,
+                                     const LinearBackward& layer);
+void linear_backward_weight(const Context& context, const LinearBackward& layer,
+                            const Quantized& grad_output_t);
 
 /// Row `role` of a layer's delayed-scaling state, or null for a recipe without one.
 float* history_state(const Recipe& recipe, const Matrix& state, Role role);

@@ -13,6 +13,11 @@ bool is_delayed(const std::optional<CastSpec>& spec) {
 
 Matrix scalar(float* value) { return Matrix::dense(value, DType::kF32, 1, 1); }
 
+// A delayed scale comes from its history, whatever is known of this tensor.
+Matrix measured(const std::optional<CastSpec>& spec, const Matrix& amax) {
+  return is_delayed(spec) ? Matrix{} : amax;
+}
+
 float* saved_amax_of(Role role, const Recipe& recipe, std::span<float> saved) {
   const size_t input_slots = is_delayed(recipe.input) ? 1 : 0;
   if (role == kInput) return input_slots == 1 && !saved.empty() ? saved.data() : nullptr;
@@ -72,38 +77,57 @@ float* history_state(const Recipe& recipe, const Matrix& state, Role role) {
 }
 
 void linear_forward(const Context& context, const Recipe& recipe, const LinearForward& layer) {
-  const Matrix& x = layer.input;
-  require(layer.product || x.cols == layer.weight.cols(), "the input has ", x.cols,
-          " features, but the layer takes ", layer.weight.cols());
-  require(!layer.saved_input || saves_fp8_input(recipe), "this recipe saves no FP8 input");
+  linear_forward(context, recipe, std::span(&layer, 1));
+}
+
+void linear_forward(const Context& context, const Recipe& recipe,
+                    std::span<const LinearForward> layers) {
+  require(!layers.empty(), "an input needs a layer to take it");
+  const LinearForward& first = layers.front();
+  const Matrix& x = first.input;
+  for (const LinearForward& layer : layers) {
+    require(layer.product || x.cols == layer.weight.cols(), "the input has ", x.cols,
+            " features, but the layer takes ", layer.weight.cols());
+    require(!layer.weight.is_fp8 || !is_delayed(recipe.weight),
+            "a weight under delayed scaling must be cast by its layer");
+  }
+  require(!first.saved_input || saves_fp8_input(recipe), "this recipe saves no FP8 input");
 
   Prepared input{{}, x};
+  float* input_amax = saved_amax_of(kInput, recipe, first.saved_amax);
   if (recipe.input) {
-    CastOptions options{.history = history_state(recipe, layer.state, kInput),
-                        .amax = saved_amax_of(kInput, recipe, layer.saved_amax),
-                        .role = kInput};
-    if (recipe.input->block.is_whole() && !is_delayed(recipe.input)) {
-      options.basis = scalar(layer.input_amax);
-    }
     input.storage = {context, x.rows, x.cols, *recipe.input};
     input.operand = input.storage;
-    cast(context, x, *recipe.input, input.storage, layer.saved_input, options);
+    cast(context, x, *recipe.input, input.storage, first.saved_input,
+         {.basis = measured(recipe.input, first.input_amax),
+          .history = history_state(recipe, first.state, kInput),
+          .amax = input_amax,
+          .role = kInput});
   }
 
-  require(!layer.weight.is_fp8 || !is_delayed(recipe.weight),
-          "a weight under delayed scaling must be cast by its layer");
-  const Prepared weight = prepare(context, layer.weight, recipe.weight,
-                                  {.history = history_state(recipe, layer.state, kWeight),
-                                   .amax = saved_amax_of(kWeight, recipe, layer.saved_amax),
-                                   .role = kWeight});
-  multiply(context, layer.product, input.operand, weight.operand, layer.output,
-           {.bias = layer.bias,
-            .fast = true,
-            .precision = layer.output.dtype,
-            .product = Product::kOutput});
+  for (const LinearForward& layer : layers) {
+    float* own_amax = saved_amax_of(kInput, recipe, layer.saved_amax);
+    if (own_amax != nullptr && own_amax != input_amax) {
+      context.run(CopyJob{.from = scalar(input_amax), .to = scalar(own_amax)});
+    }
+    const Prepared weight = prepare(context, layer.weight, recipe.weight,
+                                    {.history = history_state(recipe, layer.state, kWeight),
+                                     .amax = saved_amax_of(kWeight, recipe, layer.saved_amax),
+                                     .role = kWeight});
+    multiply(context, layer.product, input.operand, weight.operand, layer.output,
+             {.bias = layer.bias,
+              .fast = true,
+              .precision = layer.output.dtype,
+              .product = Product::kOutput});
+  }
 }
 
 void linear_backward(const Context& context, const Recipe& recipe, const LinearBackward& layer) {
+  linear_backward_weight(context, layer, linear_backward_input(context, recipe, layer));
+}
+
+ScratchOperand linear_backward_input(const Context& context, const Recipe& recipe,
+                                     const LinearBackward& layer) {
   const Matrix& dy = layer.grad_output;
   const std::optional<CastSpec>& spec = recipe.grad_output;
   const bool cast_for_dx = spec && layer.grad_input;
@@ -117,7 +141,9 @@ void linear_backward(const Context& context, const Recipe& recipe, const LinearB
   if (cast_for_dw) codes_t = {context, dy.cols, dy.rows, *spec};
   if (cast_for_dx || cast_for_dw || layer.grad_bias) {
     cast(context, dy, spec.value_or(CastSpec{}), codes, codes_t,
-         {.history = history,
+         {.basis = measured(spec, layer.grad_output_amax),
+          .basis_t = measured(spec, layer.grad_output_amax_t),
+          .history = history,
           .amax = is_delayed(spec) ? history + History::kObserved : nullptr,
           .accumulate_amax = true,
           .column_sums = layer.grad_bias,
@@ -137,15 +163,20 @@ void linear_backward(const Context& context, const Recipe& recipe, const LinearB
              {.accumulate = layer.accumulate_grad_input,
               .precision = dy.dtype,
               .product = Product::kGradInput});
-    codes = {};
   }
-  if (layer.grad_weight) {
-    multiply(context, layer.grad_weight_product, cast_for_dw ? Operand(codes_t) : Operand(dy.t()),
-             layer.input_t, layer.grad_weight,
-             {.accumulate = layer.accumulate_grad_weight,
-              .precision = dy.dtype,
-              .product = Product::kGradWeight});
-  }
+  return codes_t;
+}
+
+void linear_backward_weight(const Context& context, const LinearBackward& layer,
+                            const Quantized& grad_output_t) {
+  if (!layer.grad_weight) return;
+  const Matrix& dy = layer.grad_output;
+  multiply(context, layer.grad_weight_product,
+           grad_output_t ? Operand(grad_output_t) : Operand(dy.t()), layer.input_t,
+           layer.grad_weight,
+           {.accumulate = layer.accumulate_grad_weight,
+            .precision = dy.dtype,
+            .product = Product::kGradWeight});
 }
 
 void advance_histories(const Context& context, std::span<const History> histories) {

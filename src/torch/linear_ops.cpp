@@ -8,15 +8,6 @@
 namespace ottava::binding {
 namespace {
 
-Matrix optional_view(const TorchContext& context, const OptionalTensor& tensor, const char* name) {
-  return tensor ? float_view(context, *tensor, name) : Matrix{};
-}
-
-std::span<float> floats(const TorchContext& context, const Tensor& amax) {
-  void* data = flat_data(context, amax, DType::kF32, amax.numel(), "the amax");
-  return {static_cast<float*>(data), static_cast<size_t>(amax.numel())};
-}
-
 // Returns the output, X^T as an operand buffer, and the amaxes that backward takes.
 std::tuple<Tensor, Tensor, Tensor> forward(Tensor input, const Tensor& weight,
                                            const OptionalTensor& weight_scales,
@@ -70,25 +61,17 @@ std::tuple<Tensor, Tensor, Tensor> backward(
   const int64_t out_features = layer.grad_output.cols;
   if (amax) layer.saved_amax = floats(context, *amax);
 
-  const auto transposed = [&](Tensor& data, const OptionalTensor& scales, int64_t rows,
-                              const std::optional<CastSpec>& spec, const char* name) -> Operand {
-    if (data.scalar_type() == ScalarType::Byte) {
-      return operand_of(context, data, scales, in_features, rows, spec, name);
-    }
-    const Matrix view = rows_view(context, data, name);
-    require(view.rows == rows && view.cols == in_features, name, " does not fit this gradient");
-    return view.t();
-  };
   Tensor weight_data = weight.value_or(grad_output);
   if (input_dtype) {
     require(weight.has_value(), "the input's gradient needs the weight");
-    layer.weight_t =
-        transposed(weight_data, weight_scales, out_features, recipe.weight, "the weight");
+    layer.weight_t = transposed_operand(context, weight_data, weight_scales, out_features,
+                                        in_features, recipe.weight, "the weight");
   }
   Tensor input_data = input.value_or(grad_output);
   if (weight_dtype) {
     require(input.has_value(), "the weight's gradient needs the input");
-    layer.input_t = transposed(input_data, input_scales, tokens, recipe.input, "the input");
+    layer.input_t = transposed_operand(context, input_data, input_scales, tokens, in_features,
+                                       recipe.input, "the input");
   }
 
   const auto gradient = [&](std::optional<ScalarType> type, const std::vector<int64_t>& shape,

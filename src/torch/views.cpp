@@ -134,6 +134,26 @@ Operand operand_of(const TorchContext& context, const Tensor& data, const Option
   return view;
 }
 
+Operand transposed_operand(const TorchContext& context, Tensor& data, const OptionalTensor& scales,
+                           int64_t rows, int64_t cols, const std::optional<CastSpec>& spec,
+                           const char* name) {
+  if (data.scalar_type() == ScalarType::Byte) {
+    return operand_of(context, data, scales, cols, rows, spec, name);
+  }
+  const Matrix view = rows_view(context, data, name);
+  require(view.rows == rows && view.cols == cols, name, " does not fit this gradient");
+  return view.t();
+}
+
+Matrix optional_view(const TorchContext& context, const OptionalTensor& tensor, const char* name) {
+  return tensor ? float_view(context, *tensor, name) : Matrix{};
+}
+
+std::span<float> floats(const TorchContext& context, const Tensor& amax) {
+  void* data = flat_data(context, amax, DType::kF32, amax.numel(), "the amax");
+  return {static_cast<float*>(data), static_cast<size_t>(amax.numel())};
+}
+
 std::vector<int64_t> with_last_size(const Tensor& tensor, int64_t size) {
   std::vector<int64_t> shape = tensor.sizes().vec();
   shape.back() = size;

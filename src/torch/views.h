@@ -46,6 +46,18 @@ Operand operand_of(const TorchContext& context, const Tensor& data, const Option
                    int64_t rows, int64_t cols, const std::optional<CastSpec>& spec,
                    const char* name);
 
+/// The transpose of a rows x cols operand. A floating `data` is the operand itself, and must
+/// outlive the view as for rows_view; in FP8 it is the transpose already.
+Operand transposed_operand(const TorchContext& context, Tensor& data, const OptionalTensor& scales,
+                           int64_t rows, int64_t cols, const std::optional<CastSpec>& spec,
+                           const char* name);
+
+/// float_view, or an absent matrix.
+Matrix optional_view(const TorchContext& context, const OptionalTensor& tensor, const char* name);
+
+/// The amaxes that a layer's forward pass leaves for its backward pass.
+std::span<float> floats(const TorchContext& context, const Tensor& amax);
+
 /// The shape of `tensor` with another last size.
 std::vector<int64_t> with_last_size(const Tensor& tensor, int64_t size);
 

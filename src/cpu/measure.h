@@ -1,0 +1,34 @@
+// Raising the amaxes of the blocks that one tile meets.
+#pragma once
+
+#include <array>
+
+#include "cpu/magnitude.h"
+#include "cpu/tile.h"
+#include "ottava/jobs.h"
+
+namespace ottava::cpu {
+
+template <class T>
+void measure(const Matrix& input, const Tile& tile, const AmaxTarget& target) {
+  for_each_run(target.block.rows, tile.row, tile.rows, [&](int64_t i, int64_t row, int64_t rows) {
+    const T* band = input.at<T>(tile.row + row, tile.col);
+    if (target.block.cols == 1) {
+      std::array<RawMagnitude<T>, kMaxTileCols> largest;
+      column_magnitudes(band, input.row_stride, rows, tile.cols, largest.data());
+      for (int64_t col = 0; col < tile.cols; ++col) {
+        raise_amax(*target.amax.at<float>(i, tile.col + col), widen<T>(largest[col]));
+      }
+      return;
+    }
+    for_each_run(target.block.cols, tile.col, tile.cols, [&](int64_t j, int64_t col, int64_t cols) {
+      RawMagnitude<T> largest = 0;
+      for (int64_t line = 0; line < rows; ++line) {
+        largest = larger(largest, largest_magnitude(band + line * input.row_stride + col, cols));
+      }
+      raise_amax(*target.amax.at<float>(i, j), widen<T>(largest));
+    });
+  });
+}
+
+}  // namespace ottava::cpu
