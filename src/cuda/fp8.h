@@ -50,15 +50,59 @@ OTTAVA_DEVICE Pack<uint8_t, N> saturating_codes(const float (&scaled)[N]) {
   return codes;
 }
 
+/// saturating_codes by look-up in shared memory, which without an instruction is the faster way.
+/// With at most three mantissa bits, a code depends on a value's sign, its exponent, its first four
+/// mantissa bits, and whether any later bit is set. A barrier goes between `fill` and `codes`.
+template <class F>
+class CodeTable {
+ public:
+  /// All threads of the block call this.
+  OTTAVA_DEVICE void fill() {
+#pragma unroll 1
+    for (uint32_t entry = threadIdx.x; entry < kEntries; entry += blockDim.x) {
+      const uint32_t code =
+          encode<F>(float_of(kLowest + (entry / 2 << kIgnored) + entry % 2), 1.0F);
+      entries_[entry] = code;
+      entries_[kEntries + entry] = F::with_sign(code, 0x80);
+    }
+  }
+
+  template <int N>
+  [[nodiscard]] OTTAVA_DEVICE Pack<uint8_t, N> codes(const float (&scaled)[N]) const {
+    Pack<uint8_t, N> result{};
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const uint32_t bits =
+          smaller(larger(magnitude_bits(scaled[i]), uint32_t{kLowest}), bits_of(F::kLargest));
+      // The leading bits rounded down plus the same rounded up: odd just if a later bit is set.
+      const uint32_t entry = (bits >> kIgnored) + ((bits + (1U << kIgnored) - 1) >> kIgnored) -
+                             2 * (kLowest >> kIgnored);
+      result.fill(i, entries_[(bits_of(scaled[i]) >> 31) * kEntries + entry]);
+    }
+    return result;
+  }
+
+ private:
+  static constexpr int kIgnored = 23 - 4;
+  static constexpr uint32_t kLowest = power_of_two_bits(-24);  // zero in every format
+  static constexpr uint32_t kEntries = 2 * ((power_of_two_bits(16) - kLowest) >> kIgnored);
+  static_assert(F::kLargest < 65536.0F, "the table ends at 2^16");
+
+  uint8_t entries_[2 * kEntries];
+};
+
+template <class F>
+OTTAVA_DEVICE uint8_t non_finite_code(float value) {
+  return F::with_sign(F::non_finite_code(magnitude_bits(value)), (bits_of(value) >> 24) & 0x80);
+}
+
 /// Gives NaN and infinity among the unscaled `values` their own codes.
 template <class F, int N>
 OTTAVA_DEVICE void restore_non_finite(const float (&values)[N], Pack<uint8_t, N>& codes) {
   Pack<uint8_t, N> restored{};
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    const uint32_t special = F::with_sign(F::non_finite_code(magnitude_bits(values[i])),
-                                          (bits_of(values[i]) >> 24) & 0x80);
-    restored.fill(i, is_finite(values[i]) ? codes.raw(i) : special);
+    restored.fill(i, is_finite(values[i]) ? codes.raw(i) : non_finite_code<F>(values[i]));
   }
   codes = restored;
 }

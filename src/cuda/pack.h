@@ -90,7 +90,8 @@ OTTAVA_DEVICE Pack<T, N> load(const T* from) {
     pack.words[0] = *reinterpret_cast<const uint32_t*>(from);
   } else if constexpr (Pack<T, N>::kWords == 2) {
     const uint2 pair = *reinterpret_cast<const uint2*>(from);
-    pack = {{pair.x, pair.y}};
+    pack.words[0] = pair.x;
+    pack.words[1] = pair.y;
   } else {
 #pragma unroll
     for (int i = 0; i < Pack<T, N>::kWords; i += 4) {
@@ -120,17 +121,22 @@ OTTAVA_DEVICE void store(T* to, const Pack<T, N>& pack) {
   }
 }
 
-/// The first `count` elements (all if it is N or more) from any address, then zeros.
-/// One wide access where that is possible.
-template <int N, class T>
-OTTAVA_DEVICE Pack<T, N> load_some(const T* from, int64_t count) {
-  if (count >= N && is_aligned(from, Pack<T, N>::kAlignment)) return load<N>(from);
+/// The first `count` elements (all if it is N or more), one at a time, then zeros.
+template <int N, class T, class Count>
+OTTAVA_DEVICE Pack<T, N> load_each(const T* from, Count count) {
   Pack<T, N> pack{};
 #pragma unroll
   for (int i = 0; i < N; ++i) {
     if (i < count) pack.fill(i, raw_bits(from[i]));
   }
   return pack;
+}
+
+/// The same from any address, in wide accesses where that is possible.
+template <int N, class T>
+OTTAVA_DEVICE Pack<T, N> load_some(const T* from, int64_t count) {
+  if (count >= N && is_aligned(from, Pack<T, N>::kAlignment)) return load<N>(from);
+  return load_each<N>(from, count);
 }
 
 template <class T, int N>

@@ -32,9 +32,16 @@ target_link_libraries(ottava_tests PRIVATE test_cases host_kernels GTest::gtest_
 target_link_options(ottava_tests PRIVATE ${sanitizers})
 add_test(NAME harness COMMAND ottava_tests)
 
-# Not a CTest test, because a machine with nvcc need not have a GPU.
 if(OTTAVA_CUDA)
   find_package(CUDAToolkit REQUIRED)
+  add_executable(ottava_cublas_tests cublas/descriptors_test.cpp
+    ${PROJECT_SOURCE_DIR}/src/cuda/cublas.cpp ${PROJECT_SOURCE_DIR}/src/cuda/runtime.cpp)
+  ottava_test_options(ottava_cublas_tests)
+  target_link_libraries(ottava_cublas_tests
+    PRIVATE GTest::gtest_main CUDA::cublasLt CUDA::cudart_static)
+  add_test(NAME cublas COMMAND ottava_cublas_tests)
+
+  # Not a CTest test, because a machine with nvcc need not have a GPU.
   add_executable(ottava_gpu_tests harness/real_device.cpp)
   ottava_test_options(ottava_gpu_tests)
   target_link_libraries(ottava_gpu_tests PRIVATE test_cases GTest::gtest_main CUDA::cudart_static)

@@ -1,11 +1,14 @@
 // The harness itself, and the device functions that kernels are built from.
 #include <gtest/gtest.h>
 
-#include <vector>
+#include <algorithm>
+#include <set>
 
 #include "cuda/fp8.h"
-#include "cuda/warp.h"
+#include "cuda/tile.h"
 #include "harness/testing.h"
+#include "ottava/matmul.h"
+#include "ottava/recipe.h"
 
 namespace ottava::harness {
 namespace {
@@ -42,15 +45,19 @@ TEST(CudaWarp, ReducesGroupsAndBlocks) {
 
 template <class F>
 void expect_portable_codes(float multiplier) {
+  cuda::CodeTable<F> table;
+  run_grid(1, 64, [&] { table.fill(); });
   for (uint32_t top = 0; top < 0x10000; ++top) {
     const float values[] = {float_of(top << 16), float_of(top << 16 | 1),
                             float_of(top << 16 | 0xFFFF),
                             to_float(F16{static_cast<uint16_t>(top)})};
     const auto codes = cuda::encode_pack<F>(values, multiplier);
+    const auto looked_up = table.codes(values);
     float decoded[4];
     cuda::decode_pack<F>(codes, decoded);
     for (int i = 0; i < 4; ++i) {
       ASSERT_EQ(codes.raw(i), encode<F>(values[i], multiplier)) << F::kName << " " << values[i];
+      ASSERT_TRUE(!is_finite(values[i]) || looked_up.raw(i) == encode<F>(values[i], 1.0F));
       const float expected = F::decode(codes.raw(i));
       ASSERT_TRUE(std::isnan(expected) ? std::isnan(decoded[i])
                                        : bits_of(decoded[i]) == bits_of(expected));
@@ -58,12 +65,56 @@ void expect_portable_codes(float multiplier) {
   }
 }
 
-TEST(CudaFp8, InstructionsGiveThePortableCodes) {
+TEST(CudaFp8, InstructionsAndTablesGiveThePortableCodes) {
   for (const Format format : kFormats) {
     for (const float multiplier : {1.0F, 0.0F, 1234.5F}) {
       with_format(format, [&]<class F>(F) { expect_portable_codes<F>(multiplier); });
     }
   }
+}
+
+// Shared memory serves the lanes of an access in groups that take 128 bytes, all 32 banks,
+// together.
+template <class Offset>
+bool is_conflict_free(int width, const Offset& offset_of_thread) {
+  std::array<std::set<int>, cuda::kTileThreads> slots;
+  const int lanes = 128 / width;
+  run_grid(1, cuda::kTileThreads,
+           [&] { slots[threadIdx.x / lanes].insert(offset_of_thread() % 128 / width); });
+  return std::all_of(slots.begin(), slots.begin() + cuda::kTileThreads / lanes,
+                     [&](const std::set<int>& used) { return std::ssize(used) == lanes; });
+}
+
+TEST(CudaTile, StagingHasNoBankConflicts) {
+  using cuda::patch_col, cuda::patch_row, cuda::StagedTile;
+  EXPECT_TRUE(is_conflict_free(8, [] { return StagedTile::offset(patch_row(), patch_col()); }));
+  EXPECT_TRUE(is_conflict_free(8, [] { return StagedTile::offset(patch_col(), patch_row()); }));
+  EXPECT_TRUE(is_conflict_free(
+      16, [] { return StagedTile::offset(threadIdx.x / 8, threadIdx.x % 8 * 16); }));
+  EXPECT_FALSE(is_conflict_free(8, [] { return patch_col() * cuda::kTileSide + patch_row(); }));
+}
+
+TEST(CudaTile, GridReachesPastFourGigabytes) {
+  const cuda::TileGrid grid((int64_t{1} << 33) + 1, 300);
+  const cuda::Tile last = grid[grid.count() - 1];
+  EXPECT_EQ(last.row, int64_t{1} << 33);
+  EXPECT_EQ(last.col, 256);
+}
+
+TEST(CudaCapabilities, EachGpuRunsItsRecipesNatively) {
+  const auto native = [](Gpu gpu) {
+    const TestContext context(DeviceType::kCuda, gpu);
+    std::set<std::string> names;
+    for (const std::string& name : recipe_names()) {
+      if (native_products(context, resolve(context, parse_recipe(name))) == 3) names.insert(name);
+    }
+    return names;
+  };
+  using Names = std::set<std::string>;
+  EXPECT_EQ(native(Gpu::kHopper),
+            (Names{"tensorwise", "delayed", "rowwise", "blockwise", "mxfp8", "mxfp8-32x32"}));
+  EXPECT_EQ(native(Gpu::kAda), (Names{"tensorwise", "delayed"}));
+  EXPECT_EQ(native(Gpu::kAmpere), Names{});
 }
 
 }  // namespace

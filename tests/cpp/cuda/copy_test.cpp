@@ -1,0 +1,78 @@
+// Copies on CUDA give the CPU's bits, and touch nothing else.
+#include <random>
+
+#include "harness/testing.h"
+#include "ottava/jobs.h"
+
+namespace ottava::harness {
+namespace {
+
+struct Layout {
+  DType dtype = DType::kByte;
+  int64_t rows = 0;
+  int64_t cols = 0;
+  bool column_major = false;
+  Placement placement;
+  int64_t col_step = 1;  // zero repeats one column
+};
+
+// `whole` receives the storage, gaps and all.
+Matrix make(const Context& context, const Layout& layout, unsigned seed, ScratchMatrix& whole) {
+  const int64_t lines = layout.column_major ? layout.cols : layout.rows;
+  const int64_t length = layout.column_major ? layout.rows : layout.cols;
+  const int64_t stride = length * larger<int64_t>(layout.col_step, 1) + layout.placement.gap;
+  whole = random_matrix(context, layout.dtype, lines, stride, seed, {layout.placement.offset});
+  const Matrix view{whole.data, layout.dtype, lines, length, stride, layout.col_step};
+  return layout.column_major ? view.t() : view;
+}
+
+ScratchMatrix copied(DeviceType device, const Layout& from, const Layout& to, bool accumulate) {
+  const TestContext context(device);
+  ScratchMatrix source;
+  ScratchMatrix result;
+  context.run(CopyJob{from.rows > 0 ? make(context, from, 1, source) : Matrix{},
+                      make(context, to, 2, result), accumulate});
+  return result;
+}
+
+testing::AssertionResult copies_as_cpu(const Layout& from, const Layout& to,
+                                       bool accumulate = false) {
+  return same_bits(copied(DeviceType::kCuda, from, to, accumulate),
+                   copied(DeviceType::kCpu, from, to, accumulate));
+}
+
+TEST(CudaCopy, TransposesBytes) {
+  EXPECT_TRUE(copies_as_cpu({DType::kByte, 272, 144, true}, {DType::kByte, 272, 144}));
+  EXPECT_TRUE(copies_as_cpu({DType::kByte, 131, 250}, {DType::kByte, 144, 256, true}));
+}
+
+TEST(CudaCopy, ConvertsScalesBothWays) {
+  EXPECT_TRUE(copies_as_cpu({DType::kE8M0, 33, 5}, {DType::kF32, 48, 5, true}));
+  EXPECT_TRUE(copies_as_cpu({DType::kE8M0, 16, 16}, {DType::kE8M0, 16, 16}));
+}
+
+TEST(CudaCopy, TakesAnyStridesAndDtypes) {
+  std::minstd_rand engine(5);
+  const auto pick = [&]<class T>(std::initializer_list<T> choices) {
+    return choices.begin()[engine() % choices.size()];
+  };
+  for (int i = 0; i < 400; ++i) {
+    const auto random_layout = [&](int64_t rows, int64_t cols, int64_t odd_step) {
+      return Layout{i % 3 == 0 ? DType::kByte : pick({DType::kF32, DType::kBF16, DType::kF16}),
+                    rows,
+                    cols,
+                    pick({false, false, true}),
+                    {pick({0, 0, 0, 1}), pick({0, 0, 16, 3})},
+                    pick({false, false, false, true}) ? odd_step : 1};
+    };
+    const bool accumulate = i % 3 == 1;
+    Layout from = random_layout(pick({1, 16, 29, 70}), pick({1, 13, 32, 80}), pick({0, 2}));
+    const Layout to = random_layout(from.rows + (accumulate ? 0 : pick({0, 0, 3})),
+                                    from.cols + (accumulate ? 0 : pick({0, 3, 16})), 2);
+    if (!accumulate && i % 10 == 0) from.rows = 0;
+    EXPECT_TRUE(copies_as_cpu(from, to, accumulate)) << "case " << i;
+  }
+}
+
+}  // namespace
+}  // namespace ottava::harness
