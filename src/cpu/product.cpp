@@ -1,5 +1,6 @@
-// Dense products, on the caller's host library.
-#include "ottava/context.h"
+// Dense products: ours where it is faster, else the caller's host library.
+#include "cpu/bf16_product.h"
+#include "ottava/cast.h"
 #include "ottava/jobs.h"
 
 namespace ottava::cpu {
@@ -7,20 +8,23 @@ namespace {
 
 double factor(const float* scale) { return scale == nullptr ? 1.0 : mantissa_part(*scale); }
 
+ScratchMatrix as_dtype(const Context& context, const Matrix& matrix, DType dtype) {
+  if (!matrix || matrix.dtype == dtype) return with_contiguous_rows(context, matrix);
+  ScratchMatrix converted(context, dtype, matrix.rows, matrix.cols);
+  context.run(CopyJob{.from = matrix, .to = converted});
+  return converted;
+}
+
 void product(const Context& context, const DenseProductJob& job) {
-  Matrix bias = job.bias;
-  ScratchMatrix converted;
-  if (bias && bias.dtype != job.out.dtype) {
-    converted = {context, job.out.dtype, 1, bias.cols};
-    context.run(CopyJob{.from = bias, .to = converted});
-    bias = converted;
-  }
-  context.host_product({.a = job.a,
-                        .b = job.b,
-                        .out = job.out,
-                        .bias = bias,
-                        .alpha = factor(job.scale_a) * factor(job.scale_b),
-                        .accumulate = job.accumulate});
+  const ScratchMatrix bias = as_dtype(context, job.bias, job.out.dtype);
+  const auto of = [&](const Matrix& a, const Matrix& b) {
+    return HostProduct{
+        a, b, job.out, bias, factor(job.scale_a) * factor(job.scale_b), job.accumulate};
+  };
+  if (job.a.dtype == DType::kBF16 && try_bf16_product(context, of(job.a, job.b))) return;
+  if (job.a.dtype == job.out.dtype) return context.host_product(of(job.a, job.b));
+  context.host_product(
+      of(as_dtype(context, job.a, DType::kF32), as_dtype(context, job.b, DType::kF32)));
 }
 
 const bool registered = register_kernel(DeviceType::kCpu, &product);

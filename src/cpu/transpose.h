@@ -1,4 +1,4 @@
-// Transposition of bytes in registers.
+// Transposition in registers.
 #pragma once
 
 #include <array>
@@ -8,14 +8,14 @@
 
 namespace ottava::cpu {
 
-/// Four rounds of interleaving rows i and i + 8 transpose 16 rows of 16 bytes.
-OTTAVA_INLINE void transpose_16x16(const uint8_t* from, int64_t from_stride, uint8_t* to,
-                                   int64_t to_stride) {
-  using Row = uint8_t __attribute__((vector_size(16)));
+/// Four rounds of interleaving rows i and i + 8 transpose 16 rows of 16 elements.
+template <class T>
+OTTAVA_INLINE void transpose_16x16(const T* from, int64_t from_stride, T* to, int64_t to_stride) {
+  using Row __attribute__((vector_size(16 * sizeof(T)))) = T;
   Row rows[16];  // NOLINT(modernize-avoid-c-arrays): std::array drops the vector attribute
   Row next[16];  // NOLINT(modernize-avoid-c-arrays)
 #pragma GCC unroll 16
-  for (int64_t i = 0; i < 16; ++i) std::memcpy(&rows[i], from + i * from_stride, 16);
+  for (int64_t i = 0; i < 16; ++i) std::memcpy(&rows[i], from + i * from_stride, sizeof(Row));
 #pragma GCC unroll 4
   for (int round = 0; round < 4; ++round) {
 #pragma GCC unroll 8
@@ -29,7 +29,7 @@ OTTAVA_INLINE void transpose_16x16(const uint8_t* from, int64_t from_stride, uin
     for (int64_t i = 0; i < 16; ++i) rows[i] = next[i];
   }
 #pragma GCC unroll 16
-  for (int64_t i = 0; i < 16; ++i) std::memcpy(to + i * to_stride, &rows[i], 16);
+  for (int64_t i = 0; i < 16; ++i) std::memcpy(to + i * to_stride, &rows[i], sizeof(Row));
 }
 
 /// to[col][row] = from[row][col]. Finishes a few rows of `to` before it starts others.

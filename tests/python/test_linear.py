@@ -202,3 +202,11 @@ def test_bad_input_is_named(x, message, device):
 def test_recipes_that_cannot_work_are_refused(build, message):
     with pytest.raises((TypeError, ValueError), match=message):
         build()
+
+
+def test_fp32_keeps_values_at_the_bottom_of_its_range(recipe, device):
+    layer, x, dy = make(recipe, device, bias=False)
+    x *= 3e-38
+    layer.weight.data *= 1e10
+    exact = reference.layer(x, layer.weight, None, 1e10 * dy, [None] * 3)
+    assert max(map(error, passes(layer, x, 1e10 * dy), exact)) < 0.08

@@ -15,7 +15,7 @@ from reference import assert_identical
 def test_matmul_equals_the_product_of_the_dequantised_operands(seed, device):
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    m, k, n = (rng.choice([5, 17, 64, 130, 256]) for _ in range(3))
+    m, k, n = (rng.choice([5, 17, 64, 130, 256, 1101]) for _ in range(3))
     blocks = [None, (1, -1), (1, 128), (128, 128), (1, 32), (32, 1), (7, 9)]
     block = rng.choice(blocks)
 

@@ -1,0 +1,14 @@
+// The product of bf16 operands on AVX-512's bf16 instructions, which every FP8 value is exact in.
+// Host libraries round such a product to bf16, and take four times as long for one in fp32.
+#pragma once
+
+#include "ottava/context.h"
+
+namespace ottava::cpu {
+
+/// Computes the product and returns true, or leaves it to the host library: if the processor lacks
+/// these instructions or has faster ones, or an fp32 result would suffer from their flushing.
+/// `a` and `b` are bf16; `out` and `bias` are both fp32 or both bf16.
+bool try_bf16_product(const Context& context, const HostProduct& product);
+
+}  // namespace ottava::cpu
