@@ -20,6 +20,7 @@ struct CastOptions {
   Matrix column_sums;             ///< receives the sum of the input's rows
   const int32_t* skip = nullptr;  ///< a device flag: when it is set, the results are left alone
   std::optional<Role> role;       ///< names the input to an Observer
+  size_t layer = 0;               ///< and which of several layers it belongs to
 };
 
 /// Quantises `input` into `out`, and its transpose, with the same block shape, into `out_t`.

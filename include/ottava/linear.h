@@ -29,6 +29,7 @@ struct LinearForward {
   Multiply product;             ///< absent for `matmul`
   /// The amax of each block of X, if its producer took them; spares a read of X.
   Matrix input_amax;
+  size_t index = 0;  ///< tells an Observer which of several layers this is
 };
 
 struct LinearBackward {
@@ -48,6 +49,7 @@ struct LinearBackward {
   /// The amax of each block of dY and of dY^T, if its producer took them; spares a read of dY.
   Matrix grad_output_amax;
   Matrix grad_output_amax_t;
+  size_t index = 0;  ///< as in forward
 };
 
 /// Whether dW takes X in FP8. If not, the caller keeps X itself for backward.

@@ -34,6 +34,7 @@ struct ProductOptions {
   /// High-precision operands are rounded to this dtype, as under autocast.
   DType precision = DType::kF32;
   std::optional<Product> product;  ///< names it to an Observer
+  size_t layer = 0;                ///< and which of several layers it belongs to
 };
 
 /// out[M, N] = a[M, K] * b[N, K]^T, summed in fp32; `out` is row-major. FP8 operands with no

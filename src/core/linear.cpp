@@ -102,7 +102,8 @@ void linear_forward(const Context& context, const Recipe& recipe,
          {.basis = measured(recipe.input, first.input_amax),
           .history = history_state(recipe, first.state, kInput),
           .amax = input_amax,
-          .role = kInput});
+          .role = kInput,
+          .layer = first.index});
   }
 
   for (const LinearForward& layer : layers) {
@@ -113,12 +114,14 @@ void linear_forward(const Context& context, const Recipe& recipe,
     const Prepared weight = prepare(context, layer.weight, recipe.weight,
                                     {.history = history_state(recipe, layer.state, kWeight),
                                      .amax = saved_amax_of(kWeight, recipe, layer.saved_amax),
-                                     .role = kWeight});
+                                     .role = kWeight,
+                                     .layer = layer.index});
     multiply(context, layer.product, input.operand, weight.operand, layer.output,
              {.bias = layer.bias,
               .fast = true,
               .precision = layer.output.dtype,
-              .product = Product::kOutput});
+              .product = Product::kOutput,
+              .layer = layer.index});
   }
 }
 
@@ -147,7 +150,8 @@ ScratchOperand linear_backward_input(const Context& context, const Recipe& recip
           .amax = is_delayed(spec) ? history + History::kObserved : nullptr,
           .accumulate_amax = true,
           .column_sums = layer.grad_bias,
-          .role = kGradOutput});
+          .role = kGradOutput,
+          .layer = layer.index});
   }
 
   if (layer.grad_input) {
@@ -157,12 +161,14 @@ ScratchOperand linear_backward_input(const Context& context, const Recipe& recip
                                      ? nullptr
                                      : saved_amax_of(kWeight, recipe, layer.saved_amax)),
                  .history = history_state(recipe, layer.state, kWeight),
-                 .role = kWeight});
+                 .role = kWeight,
+                 .layer = layer.index});
     multiply(context, layer.grad_input_product, cast_for_dx ? Operand(codes) : Operand(dy),
              weight_t.operand, layer.grad_input,
              {.accumulate = layer.accumulate_grad_input,
               .precision = dy.dtype,
-              .product = Product::kGradInput});
+              .product = Product::kGradInput,
+              .layer = layer.index});
   }
   return codes_t;
 }
@@ -176,7 +182,8 @@ void linear_backward_weight(const Context& context, const LinearBackward& layer,
            layer.grad_weight,
            {.accumulate = layer.accumulate_grad_weight,
             .precision = dy.dtype,
-            .product = Product::kGradWeight});
+            .product = Product::kGradWeight,
+            .layer = layer.index});
 }
 
 void advance_histories(const Context& context, std::span<const History> histories) {
