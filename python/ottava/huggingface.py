@@ -21,7 +21,7 @@ class Conv1D(Float8Layer):
     bias: Tensor
 
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight.t(), self.bias, self._recipe, self.state_on(x.device))
+        return linear(x, self.weight, self.bias, self._recipe, self.state_on(x.device), True)
 
     def __repr__(self) -> str:
         return f"Conv1D(nf={self.nf}, nx={self.nx}, recipe={self.recipe})"
@@ -30,6 +30,28 @@ class Conv1D(Float8Layer):
 def conv1d_class() -> type[nn.Module] | None:
     """transformers' Conv1D. No model can hold one before its module is imported."""
     return getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
+
+
+def is_experts(original: type[nn.Module]) -> bool:
+    """Whether a class is one of transformers' experts with exchangeable implementations."""
+    return any(map(_dispatches_experts, original.__mro__))
+
+
+def has_experts_forward(layer: nn.Module) -> bool:
+    """Whether no subclass has given such experts a meaning that their attributes do not tell."""
+    return _dispatches_experts(type(layer))
+
+
+def _dispatches_experts(original: type) -> bool:
+    scope = getattr(getattr(original, "forward", None), "__globals__", {})
+    return bool(scope.get("__name__") == "transformers.integrations.moe")
+
+
+def stacked_weights(layer: nn.Module) -> tuple[str, ...]:
+    """The 3-D parameters of any module that calls itself experts."""
+    if not (type(layer).__name__.endswith("Experts") or is_experts(type(layer))):
+        return ()
+    return tuple(name for name, p in layer.named_parameters(recurse=False) if p.ndim == 3)
 
 
 def sensitive_layers(model: nn.Module) -> dict[nn.Module, str]:

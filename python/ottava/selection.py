@@ -9,6 +9,7 @@ from torch.nn.utils import parametrize
 
 from ottava import huggingface
 from ottava._ops import FLOAT_DTYPES
+from ottava.experts.layers import RoutedExperts
 from ottava.layer import Float8Layer
 from ottava.linear import Linear
 
@@ -24,19 +25,22 @@ def fp8_base(original: type[nn.Module]) -> type[Float8Layer] | None:
         return Linear
     if (conv1d := huggingface.conv1d_class()) and issubclass(original, conv1d):
         return huggingface.Conv1D
-    return None
+    return RoutedExperts if huggingface.is_experts(original) else None
 
 
 def weight_names(layer: nn.Module) -> tuple[str, ...]:
     """The parameters of a candidate that FP8 products read, whether it is converted or not."""
-    return getattr(layer, "weight_names", ("weight",))
+    if isinstance(layer, Float8Layer):
+        return layer.weight_names
+    return huggingface.stacked_weights(layer) or ("weight",)
 
 
 def candidates(model: nn.Module) -> dict[nn.Module, list[str]]:
-    """Each layer that has an FP8 form, with every name that it goes by."""
+    """Each linear layer and each module of experts, with every name that it goes by."""
     names: dict[nn.Module, list[str]] = {}
     for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, Float8Layer) or fp8_base(type(module)):
+        has_fp8_form = isinstance(module, Float8Layer) or fp8_base(type(module))
+        if has_fp8_form or huggingface.stacked_weights(module):
             names.setdefault(module, []).append(name)
     return names
 
@@ -59,6 +63,8 @@ def _obstacle(layer: nn.Module) -> str | None:
         return "has a parametrised weight or bias"
     if isinstance(layer, LazyModuleMixin):
         return "is lazy, and has not run yet"
+    if getattr(layer, "_is_expert_parallel", False):
+        return "is under transformers' expert parallelism"
     for name in weight_names(layer):
         if (dtype := getattr(layer, name).dtype) not in FLOAT_DTYPES:
             return f"has a {dtype} weight"
@@ -68,8 +74,10 @@ def _obstacle(layer: nn.Module) -> str | None:
 def _has_usual_forward(layer: nn.Module) -> bool:
     if "forward" in vars(layer) and not huggingface.has_device_hook(layer):
         return False
-    usual = nn.Linear if isinstance(layer, nn.Linear) else huggingface.conv1d_class()
-    return usual is not None and type(layer).forward is usual.forward
+    for usual in (nn.Linear, huggingface.conv1d_class()):
+        if usual and isinstance(layer, usual):
+            return type(layer).forward is usual.forward
+    return huggingface.has_experts_forward(layer)
 
 
 def select(

@@ -1,0 +1,72 @@
+// Products for a mixture of experts: runs of tokens, each with a weight of its own.
+//
+// A grouped layer is a linear layer (linear.h) with these products in place of `matmul`. Tokens
+// are sorted by group and the weights are stacked into one matrix, so each operand takes one cast
+// however many groups there are, and a scale may cover parts of several.
+#pragma once
+
+#include <span>
+
+#include "ottava/cast.h"
+#include "ottava/linear.h"
+
+namespace ottava {
+
+/// The axis that holds the tokens.
+enum class Ragged : uint8_t {
+  /// out[T, N]: group g's rows of a[T, K] times the transpose of B_g[N, K]. `b` holds the B_g one
+  /// above the other, [G N, K], or side by side, [N, G K].
+  kRows,
+  /// out[G M, N]: its g-th M rows are a[M, T] * b[N, T]^T over group g's columns of both.
+  kDepth,
+};
+
+struct GroupedProduct {
+  Operand a;
+  Operand b;
+  Matrix out;  ///< row-major
+  int64_t groups = 1;
+  Ragged ragged = Ragged::kRows;
+  ProductOptions options;  ///< with no bias and no accumulation
+};
+
+/// One `matmul` for each group. Group g ends before token `ends[g]`, which is on the host. Tokens
+/// after the last group belong to none, and their rows of `out` are zero. An operand whose group
+/// starts inside a block of its scales is decoded: see `group_alignment`.
+void grouped_matmul(const Context& context, const GroupedProduct& product,
+                    std::span<const int32_t> ends);
+
+/// Calls `multiply` with the arguments of each of those plain products.
+void for_each_group(const Context& context, const GroupedProduct& product,
+                    std::span<const int32_t> ends, const Multiply& multiply);
+
+/// Groups whose sizes are multiples of this keep all of a recipe's products on tensor cores.
+int64_t group_alignment(const Recipe& recipe);
+
+/// Whether a layer's forward product, and for `training` the other two, suit a kernel that reads
+/// the groups' ends on the device and multiplies them all in one launch. Hopper has one, for E4M3
+/// under one scale a row with a bf16 result. In training, each group's size must then be a
+/// positive multiple of kPadding.
+bool suits_single_launch(const Recipe& recipe, int64_t groups, int64_t in_features,
+                         int64_t out_features, DType precision, bool training);
+
+/// An operand of that kernel.
+struct LaunchOperand {
+  /// 16-byte aligned, with contiguous rows a multiple of 16 apart. For stacked weights, B_0.
+  Matrix codes;
+  int64_t group_stride = 0;  ///< in bytes, from one B_g to the next
+  /// fp32 and contiguous, one for each row of `codes`: a row of them for each group, except that
+  /// ragged rows need only one.
+  ScratchMatrix scales;
+  Buffer repacked;
+};
+
+struct SingleLaunch {
+  LaunchOperand a;
+  LaunchOperand b;
+};
+
+/// Refuses a product that does not suit the kernel.
+SingleLaunch prepare_single_launch(const Context& context, const GroupedProduct& product);
+
+}  // namespace ottava

@@ -1,0 +1,104 @@
+"""A grouped layer's autograd glue: one operator call forward, and one backward."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.library import register_fake
+
+from ottava._ops import ops
+from ottava.functional import output_dtype, refuse_double_backward
+from ottava.layer import Float8Layer
+from ottava.recipe import resolved_text
+from ottava.weights import backward_operand, forward_operand
+
+_forward = ops.grouped_forward.default
+_backward = ops.grouped_backward.default
+
+
+class Groups(NamedTuple):
+    """Runs of rows. `offsets` holds their ends, in int32, on the host unless `single_launch`."""
+
+    offsets: Tensor
+    single_launch: bool = False
+
+
+class _Call(NamedTuple):
+    recipe: str
+    transposed: bool
+    single_launch: bool
+    slot: int  # which of the layer's weights this is, and so which rows of its scale state
+
+
+def _run(
+    input: Tensor, weight: Tensor, offsets: Tensor, state: Tensor | None, call: _Call, save: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    data, scales = forward_operand(weight, call.recipe, call.transposed)
+    results: tuple[Tensor, Tensor, Tensor] = _forward(
+        input, data, scales, call.transposed, offsets, call.single_launch, state, call.slot,
+        call.recipe, weight.shape[2 if call.transposed else 1], output_dtype(input), save,
+    )  # fmt: skip
+    return results
+
+
+class _GroupedFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        weight: Tensor,
+        offsets: Tensor,
+        state: Tensor | None,
+        call: _Call,
+        saves_fp8_input: bool,
+    ) -> Tensor:
+        wants_dx, wants_dw = input.requires_grad, weight.requires_grad
+        save_fp8 = wants_dw and saves_fp8_input
+        output, saved, amax = _run(input, weight, offsets, state, call, save_fp8)
+        kept_input = saved if save_fp8 else input if wants_dw else None
+        ctx.save_for_backward(kept_input, weight if wants_dx else None, offsets, amax)
+        ctx.state, ctx.call, ctx.in_features = state, call, input.shape[1]
+        ctx.dtypes = input.dtype if wants_dx else None, weight.dtype if wants_dw else None
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward()
+        input, weight, offsets, amax = ctx.saved_tensors
+        call, (dx_dtype, dw_dtype), scales = ctx.call, ctx.dtypes, None
+        if weight is not None:
+            weight, scales = backward_operand(weight, call.recipe, call.transposed)
+        dx, dw = _backward(
+            grad_output, input, weight, scales, call.transposed, offsets, call.single_launch, amax,
+            ctx.state, call.slot, call.recipe, ctx.in_features, dx_dtype, dw_dtype,
+        )  # fmt: skip
+        return dx if dx_dtype else None, dw if dw_dtype else None, None, None, None, None
+
+
+def grouped_linear(layer: Float8Layer, slot: int, input: Tensor, groups: Groups) -> Tensor:
+    """Multiplies each group of rows by its matrix in the layer's weight number `slot`."""
+    weight = getattr(layer, layer.weight_names[slot])
+    text = resolved_text(layer.recipe.text, input.device)
+    call = _Call(text, layer.is_transposed, groups.single_launch, slot)
+    arguments = input, weight, groups.offsets, layer.state_on(input.device), call
+    if not torch.is_grad_enabled():
+        return _run(*arguments, False)[0]
+    output: Tensor = _GroupedFunction.apply(*arguments, layer.recipe.saves_fp8_input)  # type: ignore[no-untyped-call]
+    return output
+
+
+@register_fake("ottava::grouped_forward")
+def _(input: Tensor, weight: Tensor, scales: Tensor | None, *arguments: Any) -> Any:
+    return ops.linear_forward(input, weight, scales, None, None, *arguments[-4:])  # the same shapes
+
+
+@register_fake("ottava::grouped_backward")
+def _(grad_output: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    _, _, _, transposed, offsets, *_, in_features, input_dtype, weight_dtype = arguments
+    tokens, out_features = grad_output.shape
+    sides = (in_features, out_features) if transposed else (out_features, in_features)
+    gradients = (input_dtype, (tokens, in_features)), (weight_dtype, (len(offsets), *sides))
+    return tuple(
+        grad_output.new_empty(shape if dtype else 0, dtype=dtype or torch.float32)
+        for dtype, shape in gradients
+    )
