@@ -1,5 +1,6 @@
 """Times the contenders in turn, so that a drifting clock or a busy neighbour hits all alike."""
 
+import logging
 import math
 import statistics
 import time
@@ -63,13 +64,18 @@ def measure(case: Case, options: Options, skip: Sequence[str] = ()) -> Measureme
         if any(fnmatchcase(name, pattern) for pattern in skip):
             result.missing[name] = "skipped"
             continue
+        ours = name.startswith("ottava")
+        # A peer that fails to compile logs pages, where the table's footnote is enough.
+        logging.disable(logging.NOTSET if ours else logging.CRITICAL)
         try:
             job = contender()
             job()
             jobs[name] = job
         except Exception as error:  # Peers fail in every way, and the other rows still matter.
             result.missing[name] = explain(error)
-            result.failed |= name.startswith("ottava") and not isinstance(error, Unavailable)
+            result.failed |= ours and not isinstance(error, Unavailable)
+        finally:
+            logging.disable(logging.NOTSET)
 
     size = min(max(case.bytes_moved // 2, 1), LARGEST_COPY)
     source = torch.ones(size, dtype=torch.uint8, device=options.device)
