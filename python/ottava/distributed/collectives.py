@@ -1,0 +1,72 @@
+"""The messages that ranks exchange."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+def as_group(group: object) -> dist.ProcessGroup:
+    """A process group, a one-dimensional device mesh, or None for all ranks."""
+    if not dist.is_initialized():
+        raise RuntimeError("call torch.distributed.init_process_group first")
+    if group is None:
+        group = dist.group.WORLD
+    elif isinstance(group, dist.DeviceMesh):
+        group = group.get_group()
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"group must be a process group that this rank is in, not {group!r}")
+    return group
+
+
+def take_largest(values: Tensor, group: dist.ProcessGroup) -> None:
+    """All-reduces amaxes or scales as integers, since then NaN wins on every back end."""
+    if group.size() > 1:
+        bits = values.view(torch.int32 if values.dtype == torch.float32 else torch.uint8)
+        dist.all_reduce(bits, dist.ReduceOp.MAX, group)
+
+
+class Exchange:
+    """Every rank sends a chunk to every other, in rounds that overlap with computation.
+
+    In round k a rank sends to the one k places after it, and receives from the one k before.
+    """
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self.group = group
+        self.rank, self.size = group.rank(), group.size()
+        self._pending: dict[int, tuple[list[dist.Work], Sequence[Tensor]]] = {}
+
+    def rounds(self) -> Iterator[tuple[int, int]]:
+        """The destination and the source of each round."""
+        for step in range(1, self.size):
+            yield (self.rank + step) % self.size, (self.rank - step) % self.size
+
+    def start(
+        self, destination: int, sent: Sequence[Tensor], source: int, received: Iterable[Tensor]
+    ) -> None:
+        """Contiguous tensors travel as bytes: gloo knows no 8-bit floats."""
+        messages = [
+            dist.P2POp(op, tensor.view(-1).view(torch.uint8), group=self.group, group_peer=peer)
+            for op, peer, tensors in (
+                (dist.isend, destination, sent),
+                (dist.irecv, source, received),
+            )
+            for tensor in tensors
+            if tensor.numel()
+        ]
+        self._pending[source] = dist.batch_isend_irecv(messages) if messages else [], sent
+
+    def arrivals(self) -> Iterator[int]:
+        """This rank, and then each source once its chunk is here."""
+        yield self.rank
+        for _, source in self.rounds():
+            works, _ = self._pending.pop(source, ([], ()))
+            for work in works:
+                work.wait()
+            yield source
+
+    def wait(self) -> None:
+        for _ in self.arrivals():
+            pass

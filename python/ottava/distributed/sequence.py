@@ -1,0 +1,285 @@
+"""The passes of a tensor-parallel layer whose other side is split by tokens.
+
+A column-parallel layer gathers X and scatters dX; a row-parallel one scatters Y and gathers dY.
+Inside a pass, tokens are in the order of the ranks that hold them.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ottava._ops import ops
+from ottava.distributed import sharing
+from ottava.distributed.collectives import take_largest
+from ottava.distributed.operand import (
+    GRAD_INPUT,
+    GRAD_OUTPUT,
+    GRAD_WEIGHT,
+    INPUT,
+    OUTPUT,
+    WEIGHT,
+    Operand,
+    multiply,
+)
+from ottava.distributed.products import Gather, Scatter
+from ottava.functional import refuse_double_backward
+from ottava.recipe import WHOLE, Cast, Recipe, as_block
+from ottava.weights import backward_operand, forward_operand
+
+
+class Layouts(NamedTuple):
+    """The results of one cast. Those that were not asked for hold nothing of use."""
+
+    direct: Operand
+    transposed: Operand
+    amax: Tensor | None
+    row_sum: Tensor | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One call of a layer.
+
+    Attributes:
+        recipe: as the device runs it.
+        state: for delayed scaling.
+        group: the ranks that split the layer.
+        tokens: the leading axes of one rank's part of the sequence.
+        axis: the one of them that is split.
+        dtype: of the output.
+    """
+
+    recipe: Recipe
+    state: Tensor | None
+    group: dist.ProcessGroup
+    tokens: tuple[int, ...]
+    axis: int
+    dtype: torch.dtype
+
+    def cast_of(self, role: int) -> Cast | None:
+        return (self.recipe.input, self.recipe.weight, self.recipe.grad_output)[role]
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.tokens)
+
+    @property
+    def padded_rows(self) -> int:
+        """Enough that no block of tokens straddles two ranks."""
+        casts = filter(None, (self.recipe.input, self.recipe.grad_output))
+        step = math.lcm(*(side for cast in casts for side in as_block(cast.block)))
+        return (self.rows + step - 1) // step * step
+
+    def cast(
+        self, matrix: Tensor, role: int, direct: bool, transposed: bool, sum_rows: bool = False,
+        bases: tuple[Tensor | None, Tensor | None] = (None, None),
+    ) -> Layouts:  # fmt: skip
+        cast = self.cast_of(role)
+        if cast is None:
+            row_sum = matrix.sum(0, dtype=torch.float32) if sum_rows else None
+            return Layouts(Operand(matrix), Operand(matrix.t()), None, row_sum)
+        unquantised = role != WEIGHT and self.recipe.high_precision_weight_grad
+        codes, scales, codes_t, scales_t, amax, row_sum = ops.cast_operand(
+            matrix, self.recipe.text, role, self.state, direct, transposed and not unquantised,
+            sum_rows, *bases,
+        )  # fmt: skip
+        return Layouts(
+            Operand(codes, scales, cast.text),
+            Operand(matrix.t()) if unquantised else Operand(codes_t, scales_t, cast.text),
+            amax if cast.scale == "delayed" else None,
+            row_sum,
+        )
+
+    def cast_own_tokens(
+        self, tensor: Tensor, role: int, transposed: bool, sum_rows: bool = False
+    ) -> Layouts:
+        """Ranks agree on any scale that spans their tokens, so that dW is one product."""
+        matrix = tensor.reshape(self.rows, tensor.shape[-1])
+        cast = self.cast_of(role)
+        block = as_block(cast.block) if cast else None
+        in_fp8 = transposed and not self.recipe.high_precision_weight_grad
+        if block is None or block[1] != -1 or not (in_fp8 or block == WHOLE):
+            return self.cast(matrix, role, True, transposed, sum_rows)
+        basis, basis_t = ops.operand_bases(matrix, self.recipe.text, role, self.state)
+        if block != WHOLE:
+            take_largest(basis_t, self.group)
+            return self.cast(matrix, role, True, True, sum_rows, (basis, basis_t))
+        take_largest(basis, self.group)
+        layouts = self.cast(matrix, role, True, False, sum_rows, (basis, None))
+        return layouts._replace(transposed=layouts.direct.t()) if in_fp8 else layouts
+
+    def cast_all_tokens(
+        self, tensor: Tensor, role: int, direct: bool, transposed: bool, sum_rows: bool = False
+    ) -> Layouts:
+        features = tensor.shape[-1]
+        chunks = self.by_rank(tensor).reshape(self.group.size(), self.rows, features)
+        if self.padded_rows != self.rows:
+            chunks = pad(chunks, (0, 0, 0, self.padded_rows - self.rows))
+        return self.cast(chunks.flatten(0, 1), role, direct, transposed, sum_rows)
+
+    def by_rank(self, tensor: Tensor) -> Tensor:
+        """A view of all tokens, with a leading axis of ranks."""
+        sizes = self.group.size(), self.tokens[self.axis]
+        return tensor.unflatten(self.axis, sizes).movedim(self.axis, 0)
+
+    def weight(self, weight: Tensor, transposed: bool) -> tuple[Operand, Tensor | None]:
+        """W or its transpose, and the amax that a delayed scale records."""
+        data, scales = (backward_operand if transposed else forward_operand)(
+            weight, self.recipe.text
+        )
+        if self.recipe.weight and not data.is_floating_point():
+            return Operand(data, scales, self.recipe.weight.text), None
+        layouts = self.cast(data, WEIGHT, not transposed, transposed)
+        return layouts.transposed if transposed else layouts.direct, layouts.amax
+
+    def gather(self, operand: Operand) -> Gather:
+        return Gather(operand, self.group, same_scales=operand.block == WHOLE)
+
+    def gathered_product(
+        self, gather: Gather, b_t: Operand, bias: Tensor | None, features: int, product: int
+    ) -> Tensor:
+        tokens = list(self.tokens)
+        tokens[self.axis] *= gather.size
+        out = gather.data.new_empty(*tokens, features, dtype=self.dtype)
+        gather.multiply(self.by_rank(out), b_t, bias, product)
+        return out
+
+    def scatter(
+        self, a: Operand, b_t: Operand, bias: Tensor | None, features: int, product: int
+    ) -> Scatter:
+        chunks = [a.rows(rank * self.padded_rows, self.rows) for rank in range(self.group.size())]
+        return Scatter(chunks, b_t, bias, self.group, (*self.tokens, features), self.dtype, product)
+
+    def record(self, *amaxes: Tensor | None) -> None:
+        """By role. Only backward records, so evaluation and recomputation change nothing."""
+        for role, amax in enumerate(amaxes):
+            if amax is not None and self.state is not None:
+                self.state[role, :1].clamp_(min=amax)
+
+
+class _TransposedGather:
+    """An all-gather of the [features, tokens] operand of dW."""
+
+    def __init__(self, plan: Plan, local: Operand, direct: Gather | None = None) -> None:
+        self._plan, self._local = plan, local
+        # One scale, or none, serves either layout, and then the rows that travel are tokens.
+        self._by_token = local.block == WHOLE
+        if not self._by_token:
+            self._gather = Gather(local, plan.group, same_scales=local.block[1] == -1)
+        elif direct is not None and direct.cast == local.cast:
+            self._gather = direct
+        else:
+            self._gather = plan.gather(local.t())
+
+    def result(self) -> Operand:
+        gather, padded = self._gather, self._plan.padded_rows
+        gather.wait()
+        if self._by_token:
+            data = _joined(gather.data, 0, padded).t()
+        else:
+            data = _joined(gather.data, 1, padded)
+        scales, width = self._local.scales, self._local.block[1]
+        if gather.scales is not None and width != -1:
+            # Blocks of padding alone get a finite scale, from these zero bytes.
+            scales = _joined(gather.scales, 1, padded // width)
+        return Operand(data, scales, self._local.cast)
+
+
+def _joined(chunks: Tensor, axis: int, length: int) -> Tensor:
+    """The ranks' matrices side by side along `axis`, each filled up with zero bytes."""
+    missing = length - chunks.shape[axis + 1]
+    bits = chunks.view(torch.uint8) if chunks.element_size() == 1 else chunks
+    if missing:
+        bits = pad(bits, (0, missing) if axis else (0, 0, 0, missing))
+    return bits.movedim(0, axis).flatten(axis, axis + 1).view(chunks.dtype)
+
+
+def _save(ctx: Any, plan: Plan, x: Layouts, weight: Tensor, weight_amax: Tensor | None) -> None:
+    wants_dx, wants_dw = ctx.needs_input_grad[:2]
+    kept = x.transposed[:2] if wants_dw else (None, None)
+    ctx.save_for_backward(*kept, weight if wants_dx else None, x.amax, weight_amax)
+    ctx.plan, ctx.input_cast = plan, x.transposed.cast
+    ctx.weight_shape, ctx.weight_dtype = weight.shape, weight.dtype
+
+
+def _weight_grad(ctx: Any, dy_t: Operand, x_t: Operand) -> Tensor:
+    out = x_t.data.new_empty(ctx.weight_shape, dtype=ctx.weight_dtype)
+    return multiply(out, dy_t, x_t, precision=ctx.plan.dtype, product=GRAD_WEIGHT)
+
+
+class GatheredInput(torch.autograd.Function):
+    """This rank's tokens in, and all tokens of this rank's output features out."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, plan: Plan, training: bool,
+        reader: object,
+    ) -> Tensor:  # fmt: skip
+        transposed = training and weight.requires_grad
+
+        def cast_and_gather() -> tuple[Layouts, Gather]:
+            x = plan.cast_own_tokens(input, INPUT, transposed)
+            return x, plan.gather(x.direct)
+
+        kind = plan.recipe, plan.group, transposed
+        x, gather = sharing.once_for_all_readers(input, kind, reader, cast_and_gather)
+        w, weight_amax = plan.weight(weight, False)
+        _save(ctx, plan, x, weight, weight_amax)
+        return plan.gathered_product(gather, w, bias, len(weight), OUTPUT)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward()
+        plan: Plan = ctx.plan
+        wants_dx, wants_dw, wants_db = ctx.needs_input_grad[:3]
+        x_t, x_scales, weight, *amaxes = ctx.saved_tensors
+        inputs = scatter = dw = None
+        if wants_dw:
+            inputs = _TransposedGather(plan, Operand(x_t, x_scales, ctx.input_cast))
+        dy = plan.cast_all_tokens(grad_output, GRAD_OUTPUT, wants_dx, wants_dw, wants_db)
+        plan.record(*amaxes, dy.amax)
+        if wants_dx:
+            w_t, _ = plan.weight(weight, True)
+            scatter = plan.scatter(dy.direct, w_t, None, weight.shape[1], GRAD_INPUT)
+        if inputs:
+            dw = _weight_grad(ctx, dy.transposed, inputs.result())
+        dx = scatter.result() if scatter else None
+        return dx, dw, dy.row_sum if wants_db else None, None, None, None
+
+
+class ScatteredOutput(torch.autograd.Function):
+    """All tokens of this rank's input features in, and this rank's tokens out."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, plan: Plan, training: bool
+    ) -> Tensor:
+        x = plan.cast_all_tokens(input, INPUT, True, training and weight.requires_grad)
+        w, weight_amax = plan.weight(weight, False)
+        _save(ctx, plan, x, weight, weight_amax)
+        return plan.scatter(x.direct, w, bias, len(weight), OUTPUT).result()
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward()
+        plan: Plan = ctx.plan
+        wants_dx, wants_dw, wants_db = ctx.needs_input_grad[:3]
+        x_t, x_scales, weight, *amaxes = ctx.saved_tensors
+        dy = plan.cast_own_tokens(grad_output, GRAD_OUTPUT, wants_dw, wants_db)
+        plan.record(*amaxes, dy.amax)
+        gather = plan.gather(dy.direct) if wants_dx else None
+        gradients = _TransposedGather(plan, dy.transposed, gather) if wants_dw else None
+        dx = dw = None
+        if gather:
+            w_t, _ = plan.weight(weight, True)
+            dx = plan.gathered_product(gather, w_t, None, weight.shape[1], GRAD_INPUT)
+        if gradients:
+            dw = _weight_grad(ctx, gradients.result(), Operand(x_t, x_scales, ctx.input_cast))
+        if wants_db:
+            dist.all_reduce(dy.row_sum, group=plan.group)
+        return dx, dw, dy.row_sum if wants_db else None, None, None

@@ -1,0 +1,143 @@
+"""A rank's part of a weight in FP8, with the codes that one process would give it.
+
+A weight is one matrix whose rows are its leading axes. A *form* is that matrix under one block
+shape: the recipe's for the product with the matrix, and the same turned over for the product with
+its transpose. Square blocks, and a single scale, make these one form.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ottava._ops import ops
+from ottava.distributed.collectives import take_largest
+from ottava.recipe import Block, Cast, as_block, block_grid, cast_text
+from ottava.weights.cached import Cached
+
+_POWERS_OF_TWO = ("pow2", "pow2-floor")
+
+
+def form_of(cast: Cast, transposed: bool) -> Block:
+    rows, cols = as_block(cast.block)
+    return (cols, rows) if transposed else (rows, cols)
+
+
+class Split:
+    """How FSDP2 cuts a tensor of `shape` into equal chunks, of which the last may be padding."""
+
+    def __init__(self, local: Sequence[int], shape: Sequence[int], group: dist.ProcessGroup):
+        self.shape, self.group = tuple(shape), group
+        self.axis = next((i for i in range(1, len(shape)) if local[i] != shape[i]), 0)
+        chunk = list(shape)
+        chunk[self.axis] = -(-shape[self.axis] // group.size())
+        self.chunk = tuple(chunk)
+
+    @property
+    def matrix(self) -> tuple[int, int]:
+        return math.prod(self.shape[:-1]), self.shape[-1]
+
+    @property
+    def corner(self) -> tuple[int, int] | None:
+        """Where this rank's chunk starts in the matrix; None unless it is one window of it."""
+        if self.axis == 0:
+            return self.group.rank() * math.prod(self.chunk[:-1]), 0
+        if self.axis == len(self.shape) - 1:
+            return 0, self.group.rank() * self.chunk[-1]
+        return None
+
+    def padded(self, local: Tensor, dtype: torch.dtype) -> Tensor:
+        if local.shape == self.chunk:
+            return local.to(dtype)
+        chunk = local.new_zeros(self.chunk, dtype=dtype)
+        chunk[: len(local)] = local
+        return chunk
+
+    def unpadded(self, joined: Tensor) -> Tensor:
+        """The matrix, from all chunks joined along the split axis."""
+        return joined.view(-1)[: math.prod(self.shape)].view(self.matrix)
+
+
+class Shard:
+    """The FP8 forms of this rank's chunk of a cached weight.
+
+    Attributes:
+        codes: for each form, of the padded chunk's shape.
+        scales: for each form, of the whole matrix, as the ranks last agreed on them.
+        is_settled: whether they did so for the forward pass that is under way.
+    """
+
+    def __init__(self, cast: Cast, split: Split, device: torch.device) -> None:
+        self.cast, self.split = cast, split
+        self.grids = {
+            form: block_grid(form, *split.matrix)
+            for form in (form_of(cast, False), form_of(cast, True))
+        }
+        # A power of two travels, and is kept, as one byte.
+        self.scale_dtype = torch.float8_e8m0fnu if cast.scale in _POWERS_OF_TWO else torch.float32
+        size = sum(map(math.prod, self.grids.values())) * self.scale_dtype.itemsize
+        with torch.inference_mode(False):
+            self.proposals = torch.zeros(size, dtype=torch.uint8, device=device)
+            self.codes = {form: self.proposals.new_zeros(split.chunk) for form in self.grids}
+            self.stamp = torch.zeros(1, dtype=torch.int64, device=device)
+        self.scales: dict[Block, Tensor] = {}
+        self.is_settled = False
+
+    def propose(self, values: Tensor, skip: Tensor) -> None:
+        for form, scales in self._by_form(self.proposals).items():
+            ops.propose_scales(scales, values, *self._placement(form), skip)
+
+    def adopt(self, agreed: Tensor, values: Tensor, skip: Tensor) -> None:
+        self.scales = self._by_form(agreed)
+        for form, scales in self.scales.items():
+            codes = self.codes[form][: len(values)].flatten(0, -2)
+            ops.cast_shard(codes, scales, values, *self._placement(form), skip)
+
+    def _placement(self, form: Block) -> tuple[int, int, str]:
+        assert self.split.corner is not None
+        return *self.split.corner, cast_text(self.cast.format, form, self.cast.scale)
+
+    def _by_form(self, table: Tensor) -> dict[Block, Tensor]:
+        parts = table.view(self.scale_dtype).split(list(map(math.prod, self.grids.values())))
+        return {
+            form: part.view(grid)
+            for (form, grid), part in zip(self.grids.items(), parts, strict=True)
+        }
+
+
+def agree(shards: Iterable[tuple[Shard, Cached, Tensor]]) -> None:
+    """Brings shards up to date with their stores' values, in one all-reduce for each recipe.
+
+    The collective always runs, because a write may have reached one rank alone. The devices skip
+    the measuring where nothing was written, and the casts where no rank's part was.
+    """
+    batches: dict[tuple[dist.ProcessGroup, torch.dtype], list[tuple[Shard, Cached, Tensor]]] = {}
+    for entry in shards:
+        batches.setdefault((entry[0].split.group, entry[0].scale_dtype), []).append(entry)
+    with torch.inference_mode(False), torch.no_grad():
+        for (group, dtype), batch in batches.items():
+            _agree(batch, group, torch.float32 if dtype == torch.float32 else torch.uint8)
+
+
+def _agree(
+    batch: list[tuple[Shard, Cached, Tensor]], group: dist.ProcessGroup, dtype: torch.dtype
+) -> None:
+    shards, stores, values = zip(*batch, strict=True)
+    clocks = torch.cat([store.clock for store in stores])
+    unchanged = (clocks == torch.cat([shard.stamp for shard in shards])) & (clocks > 0)
+    for shard, local, skip in zip(shards, values, unchanged.int().split(1), strict=True):
+        shard.propose(local, skip)
+
+    parts = [(~unchanged).to(dtype), *(shard.proposals.view(dtype) for shard in shards)]
+    table = torch.cat(parts)
+    take_largest(table, group)
+    changed, *agreed = table.split(list(map(len, parts)))
+
+    skips, stamps = (changed == 0).int().split(1), clocks.split(1)
+    for shard, local, scales, skip, stamp in zip(
+        shards, values, agreed, skips, stamps, strict=True
+    ):
+        shard.adopt(scales, local, skip)
+        shard.stamp = stamp
