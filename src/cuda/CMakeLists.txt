@@ -6,7 +6,7 @@ if(CMAKE_VERSION VERSION_LESS 3.25.2)  # which is the first to know nvcc's flag 
   set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
   set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 endif()
-find_package(CUDAToolkit 12.9 REQUIRED)  # the first with Hopper's block scales
+find_package(CUDAToolkit 12.6 REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cu *.cpp)
 add_library(ottava_cuda MODULE ${sources})

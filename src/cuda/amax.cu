@@ -7,7 +7,7 @@ namespace ottava::cuda {
 namespace {
 
 constexpr int kThreads = 512;
-constexpr int kBlocksPerMultiprocessor = 4;
+constexpr int kBlocksPerMultiprocessor = 3;  // which every GPU holds
 constexpr int kLoadsInFlight = 4;
 
 // Whether the input need not be read. A known amax goes to `whole`.

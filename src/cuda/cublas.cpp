@@ -16,16 +16,22 @@ namespace {
 constexpr uint64_t kMaxWorkspaceBytes = uint64_t{32} << 20;  // what NVIDIA recommends for Hopper
 constexpr size_t kMaxPlans = 4096;
 
-// In the order of Element, and of ScaleMode.
-constexpr std::array kTypes = {CUDA_R_32F, CUDA_R_16BF, CUDA_R_16F, CUDA_R_8F_E4M3, CUDA_R_8F_E5M2};
-constexpr std::array kScaleModes = {
-    CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F, CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F,
-    CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F, CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F,
-    CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F};
+#define OTTAVA_SCALE_MODES_SINCE 120900
 
 cudaDataType_t type_of(const GemmMatrix& matrix) {
-  return kTypes.at(static_cast<size_t>(matrix.element));
+  constexpr std::array kInOrderOfElement = {CUDA_R_32F, CUDA_R_16BF, CUDA_R_16F, CUDA_R_8F_E4M3,
+                                            CUDA_R_8F_E5M2};
+  return kInOrderOfElement.at(static_cast<size_t>(matrix.element));
 }
+
+#if CUBLAS_VERSION >= OTTAVA_SCALE_MODES_SINCE
+cublasLtMatmulMatrixScale_t scale_mode_of(const GemmMatrix& matrix) {
+  if (matrix.scale_mode == ScaleMode::kOuterVector)
+    return CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F;
+  return matrix.scale_mode == ScaleMode::kVector128 ? CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F
+                                                    : CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F;
+}
+#endif
 
 void check(cublasStatus_t status, const char* action) {
   if (status == CUBLAS_STATUS_SUCCESS) return;
@@ -55,12 +61,16 @@ Owned<cublasLtMatmulDescOpaque_t> operation_of(const Gemm& gemm) {
   set(CUBLASLT_MATMUL_DESC_TRANSB, shape.b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
   if (shape.device_scalars) set(CUBLASLT_MATMUL_DESC_POINTER_MODE, CUBLASLT_POINTER_MODE_DEVICE);
   if (shape.a.scale_mode != ScaleMode::kNone) {
-    set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, kScaleModes.at(static_cast<size_t>(shape.a.scale_mode)));
-    set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, kScaleModes.at(static_cast<size_t>(shape.b.scale_mode)));
     set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, gemm.a_scales);
     set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, gemm.b_scales);
     set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, static_cast<int8_t>(shape.fast_accumulation));
   }
+#if CUBLAS_VERSION >= OTTAVA_SCALE_MODES_SINCE
+  if (shape.a.scale_mode > ScaleMode::kScalar) {
+    set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, scale_mode_of(shape.a));
+    set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, scale_mode_of(shape.b));
+  }
+#endif
   if (gemm.bias != nullptr) {
     set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
     set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, gemm.bias);
@@ -129,6 +139,10 @@ Owned<cublasLtMatmulPreferenceOpaque_t> preference_for(const GemmShape& shape) {
   set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, shape.d.alignment);
   set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, shape.d.alignment);
   return owned;
+}
+
+bool knows_scale_modes() {
+  return smaller<size_t>(CUBLAS_VERSION, cublasLtGetVersion()) >= OTTAVA_SCALE_MODES_SINCE;
 }
 
 void run_gemm(const Context& context, const Gemm& gemm) {

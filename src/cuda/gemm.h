@@ -49,6 +49,10 @@ struct Gemm {
   const float* beta = nullptr;
 };
 
+/// Whether the cuBLASLt in use has scale modes besides kScalar. PyTorch may have loaded an older
+/// one than this library was built with.
+bool knows_scale_modes();
+
 /// Queues the call on the context's stream.
 void run_gemm(const Context& context, const Gemm& gemm);
 

@@ -63,12 +63,35 @@ OTTAVA_DEVICE void unpack(const Pack<T, N>& pack, float (&values)[N]) {
   for (int i = 0; i < N; ++i) values[i] = pack.value(i);
 }
 
+/// Two values rounded to a 16-bit type, the first in the low half. On the GPU it is one
+/// instruction.
+template <class T>
+OTTAVA_DEVICE uint32_t rounded_pair(float first, float second) {
+#if defined(__CUDA_ARCH__)
+  if constexpr (std::is_same_v<T, BF16>) {
+    const __nv_bfloat162_raw pair = __floats2bfloat162_rn(first, second);
+    return pair.x | uint32_t{pair.y} << 16;
+  } else {
+    const __half2_raw pair = __floats2half2_rn(first, second);
+    return pair.x | uint32_t{pair.y} << 16;
+  }
+#else
+  return raw_bits(from_float<T>(first)) | raw_bits(from_float<T>(second)) << 16;
+#endif
+}
+
 /// Rounds each value to T.
 template <class T, int N>
 OTTAVA_DEVICE Pack<T, N> pack_of(const float (&values)[N]) {
-  Pack<T, N> pack{};
+  Pack<T, N> pack;
 #pragma unroll
-  for (int i = 0; i < N; ++i) pack.fill(i, raw_bits(from_float<T>(values[i])));
+  for (int i = 0; i < Pack<T, N>::kWords; ++i) {
+    if constexpr (sizeof(T) == 4) {
+      pack.words[i] = bits_of(values[i]);
+    } else {
+      pack.words[i] = rounded_pair<T>(values[2 * i], values[2 * i + 1]);
+    }
+  }
   return pack;
 }
 
@@ -105,20 +128,26 @@ OTTAVA_DEVICE Pack<T, N> load(const T* from) {
   return pack;
 }
 
-template <class T, int N>
-OTTAVA_DEVICE void store(T* to, const Pack<T, N>& pack) {
+// Calls `write(address, words)` for each wide access that a pack takes.
+template <class T, int N, class Write>
+OTTAVA_DEVICE void write_words(T* to, const Pack<T, N>& pack, const Write& write) {
   const auto& words = pack.words;
   if constexpr (Pack<T, N>::kWords == 1) {
-    *reinterpret_cast<uint32_t*>(to) = words[0];
+    write(reinterpret_cast<uint32_t*>(to), words[0]);
   } else if constexpr (Pack<T, N>::kWords == 2) {
-    *reinterpret_cast<uint2*>(to) = uint2{words[0], words[1]};
+    write(reinterpret_cast<uint2*>(to), uint2{words[0], words[1]});
   } else {
 #pragma unroll
     for (int i = 0; i < Pack<T, N>::kWords; i += 4) {
-      reinterpret_cast<uint4*>(to)[i / 4] =
-          uint4{words[i], words[i + 1], words[i + 2], words[i + 3]};
+      write(reinterpret_cast<uint4*>(to) + i / 4,
+            uint4{words[i], words[i + 1], words[i + 2], words[i + 3]});
     }
   }
+}
+
+template <class T, int N>
+OTTAVA_DEVICE void store(T* to, const Pack<T, N>& pack) {
+  write_words(to, pack, [](auto* address, auto words) { *address = words; });
 }
 
 /// The first `count` elements (all if it is N or more), one at a time, then zeros.
@@ -139,9 +168,13 @@ OTTAVA_DEVICE Pack<T, N> load_some(const T* from, int64_t count) {
   return load_each<N>(from, count);
 }
 
+/// The first `count` elements to any address in global memory.
 template <class T, int N>
 OTTAVA_DEVICE void store_some(T* to, const Pack<T, N>& pack, int64_t count) {
-  if (count >= N && is_aligned(to, Pack<T, N>::kAlignment)) return store(to, pack);
+  if (count >= N && is_aligned(to, Pack<T, N>::kAlignment)) {
+    // The compiler would split a plain store into words, to share them with the path below.
+    return write_words(to, pack, [](auto* address, auto words) { __stwb(address, words); });
+  }
 #pragma unroll
   for (int i = 0; i < N; ++i) {
     if (i < count) to[i] = from_raw_bits<T>(pack.raw(i));

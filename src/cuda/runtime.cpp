@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "cuda/gemm.h"
 #include "ottava/jobs.h"
 
 namespace ottava::cuda {
@@ -34,7 +35,7 @@ void capabilities(const Context& /*context*/, const CapabilitiesJob& job) {
   const int capability = current_device().capability;
   // cuBLASLt has the outer-vector, 1x128 and 128x128 scale modes on Hopper alone.
   *job.result = {.fp8_product = capability >= 89,
-                 .fp8_block_scales = capability == 90,
+                 .fp8_block_scales = capability == 90 && knows_scale_modes(),
                  .bf16_product = true,
                  .fp32_output = true};
 }

@@ -57,7 +57,9 @@ TEST(Cublas, DescribesAnFp8Product) {
   EXPECT_EQ(read<int64_t>(call.d, CUBLASLT_MATRIX_LAYOUT_LD), 64);
 }
 
+#if CUBLAS_VERSION >= 120900
 TEST(Cublas, NamesEachScaleMode) {
+  if (!knows_scale_modes()) GTEST_SKIP() << "an older cuBLASLt is loaded";
   const Descriptors rows(fp8_gemm(ScaleMode::kOuterVector, ScaleMode::kOuterVector));
   EXPECT_EQ(read(rows, CUBLASLT_MATMUL_DESC_A_SCALE_MODE),
             CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
@@ -67,6 +69,7 @@ TEST(Cublas, NamesEachScaleMode) {
   EXPECT_EQ(read(blocks, CUBLASLT_MATMUL_DESC_B_SCALE_MODE),
             CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F);
 }
+#endif
 
 TEST(Cublas, DescribesADenseProductWithScalarsOnTheDevice) {
   const Descriptors call({.shape = {.a = {Element::kF16, 3, 5, 3, 2},

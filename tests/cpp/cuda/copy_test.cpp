@@ -2,6 +2,7 @@
 #include <random>
 
 #include "harness/testing.h"
+#include "ottava/download.h"
 #include "ottava/jobs.h"
 
 namespace ottava::harness {
@@ -49,6 +50,12 @@ TEST(CudaCopy, TransposesBytes) {
 TEST(CudaCopy, ConvertsScalesBothWays) {
   EXPECT_TRUE(copies_as_cpu({DType::kE8M0, 33, 5}, {DType::kF32, 48, 5, true}));
   EXPECT_TRUE(copies_as_cpu({DType::kE8M0, 16, 16}, {DType::kE8M0, 16, 16}));
+}
+
+TEST(CudaCopy, DownloadsToTheHost) {
+  const TestContext context(DeviceType::kCuda);
+  const ScratchMatrix matrix = random_matrix(context, DType::kBF16, 5, 7, 1, {1, 2});
+  EXPECT_TRUE(same_bits(download(context, matrix), matrix));
 }
 
 TEST(CudaCopy, TakesAnyStridesAndDtypes) {

@@ -98,6 +98,8 @@ std::vector<double> values_of(const GemmMatrix& description, const Matrix& opera
 
 }  // namespace
 
+bool knows_scale_modes() { return true; }
+
 void run_gemm(const Context& /*context*/, const Gemm& gemm) {
   const GemmShape& shape = gemm.shape;
   const Matrix a = view(shape.a, gemm.a);

@@ -73,6 +73,11 @@ inline int __any_sync(unsigned mask, int predicate) {
   return static_cast<int>(__reduce_max_sync(mask, predicate != 0 ? 1 : 0));
 }
 
+template <class T>
+void __stwb(T* address, T value) {
+  *address = value;
+}
+
 inline unsigned atomicMax(unsigned* address, unsigned value) {
   return std::exchange(*address, *address < value ? value : *address);
 }
@@ -101,6 +106,7 @@ enum cudaDeviceAttr {
   cudaDevAttrComputeCapabilityMinor,
   cudaDevAttrMultiProcessorCount
 };
+enum cudaMemcpyKind { cudaMemcpyDeviceToHost };
 using cudaStream_t = struct CUstream_st*;
 
 struct cudaLaunchConfig_t {
@@ -114,6 +120,9 @@ cudaError_t cudaGetDeviceCount(int* count);
 cudaError_t cudaGetDevice(int* device);
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr name, int device);
 cudaError_t cudaMemsetAsync(void* address, int value, size_t bytes, cudaStream_t stream);
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
+                            cudaStream_t stream);
+inline cudaError_t cudaStreamSynchronize(cudaStream_t /*stream*/) { return cudaSuccess; }
 
 template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
