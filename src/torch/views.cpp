@@ -13,7 +13,14 @@ DType any_dtype(const Tensor& tensor, const char* name) {
   return type == ScalarType::Float8_e8m0fnu ? DType::kE8M0 : float_dtype(type, name);
 }
 
-// A wrapper subclass, a zero tensor or a tensor whose storage was freed has less than it claims.
+void require_shape(const Matrix& matrix, int64_t rows, int64_t cols, const char* name,
+                   const char* part) {
+  require(matrix.rows == rows && matrix.cols == cols, name, part, " must have shape (", rows, ", ",
+          cols, "), not (", matrix.rows, ", ", matrix.cols, ")");
+}
+
+}  // namespace
+
 void* checked_data(const TorchContext& context, const Tensor& tensor, const char* name) {
   context.require_here(tensor, name);
   require(tensor.layout() == torch::headeronly::Layout::Strided, name, " must be dense");
@@ -29,14 +36,6 @@ void* checked_data(const TorchContext& context, const Tensor& tensor, const char
           " has no memory behind it");
   return data;
 }
-
-void require_shape(const Matrix& matrix, int64_t rows, int64_t cols, const char* name,
-                   const char* part) {
-  require(matrix.rows == rows && matrix.cols == cols, name, part, " must have shape (", rows, ", ",
-          cols, "), not (", matrix.rows, ", ", matrix.cols, ")");
-}
-
-}  // namespace
 
 DType float_dtype(ScalarType type, const char* name) {
   if (type == ScalarType::BFloat16) return DType::kBF16;

@@ -14,6 +14,10 @@ namespace ottava::binding {
 
 using OptionalTensor = std::optional<Tensor>;
 
+/// The data of a dense tensor on this device. A wrapper subclass, a zero tensor or a tensor whose
+/// storage was freed has less memory than it claims, and is refused.
+void* checked_data(const TorchContext& context, const Tensor& tensor, const char* name);
+
 /// fp32, bf16 or fp16.
 DType float_dtype(ScalarType type, const char* name);
 
