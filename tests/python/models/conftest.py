@@ -1,9 +1,11 @@
 """Tiny random models of each family. Nothing is downloaded."""
 
+import string
+
 import pytest
+import tokenizers
 import torch
 import transformers
-
 
 TOKENS = {"vocab_size": 96, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
 BODY = {
@@ -81,3 +83,27 @@ def batch(device):
         return {"input_ids": tokens, "labels": tokens}
 
     return make
+
+
+@pytest.fixture
+def saved(tiny, tmp_path):
+    """Saves a family's model with a tokenizer of single characters, and returns the folder."""
+
+    def save(family):
+        symbols = ["<pad>", "<s>", "</s>", "Ġ", "Ċ", *string.ascii_letters, ".", ","]
+        vocabulary = {symbol: index for index, symbol in enumerate(symbols)}
+        core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+        core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")
+        for part in (tiny(family), tokenizer):
+            part.save_pretrained(tmp_path / family)
+        return tmp_path / family
+
+    return save
+
+
+@pytest.fixture
+def text_file(tmp_path):
+    path = tmp_path / "text.txt"
+    path.write_text("The quick brown fox jumps over the lazy dog.\n" * 60)
+    return path
