@@ -1,0 +1,117 @@
+// An observer that checks a layer's casts and products, and measures what FP8 loses in them.
+#pragma once
+
+#include <array>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "ottava/observer.h"
+#include "ottava/recipe.h"
+
+namespace ottava {
+
+/// What a product is compared with, in double precision.
+enum class Baseline : uint8_t {
+  kDecoded,      ///< the product of its own operands: finds faults of a kernel or a device
+  kUnquantised,  ///< the product of what they were cast from, on a sample: FP8's own cost
+};
+
+/// A sum of squared errors, beside that of the values which they are errors of.
+struct Energy {
+  double signal = 0.0;
+  double noise = 0.0;
+
+  Energy& operator+=(const Energy& other) {
+    signal += other.signal;
+    noise += other.noise;
+    return *this;
+  }
+  [[nodiscard]] double relative_error() const;
+  /// The signal-to-noise ratio, up to the 144 dB that fp32 resolves.
+  [[nodiscard]] double decibels() const;
+};
+
+/// Sums over the layouts that were cast from one operand.
+struct OperandFindings {
+  int64_t layouts = 0;
+  int64_t values = 0;
+  int64_t underflowed = 0;  ///< values that became zero
+  int64_t saturated = 0;    ///< values past the largest code
+  Energy energy;
+  double saturation_noise = 0.0;  ///< the part of the noise that is theirs
+  Energy folding;                 ///< folded MX blocks against exact ones
+
+  /// Outliers dominate `energy`, and are cast well. So each layout that is not all zeros also
+  /// adds the mean decibels of its rows or of its columns, whichever is lower, and what its
+  /// format gives on Gaussian data.
+  int64_t live_layouts = 0;
+  double typical_decibels = 0.0;
+  double expected_decibels = 0.0;
+
+  OperandFindings& operator+=(const OperandFindings& other);
+};
+
+/// The worst over the calls of one product.
+struct ProductFindings {
+  int64_t calls = 0;
+  /// Calls with an operand that was cast out of sight, and so stood for its own source.
+  int64_t partial_calls = 0;
+  double absolute_error = 0.0;  ///< of one element, among the rows that were worked out in full
+  double relative_error = 0.0;  ///< by norm
+  double folding_error = 0.0;   ///< by norm: folded MX blocks against exact ones
+};
+
+/// The last element of each array holds the calls that came without a name.
+struct Findings {
+  std::array<OperandFindings, kRoleCount + 1> operands;
+  std::array<ProductFindings, 4> products;
+};
+
+inline constexpr std::array kOperandNames = {"input", "weight", "grad_output", "other"};
+inline constexpr std::array kProductNames = {"output", "grad_input", "grad_weight", "other"};
+
+struct Fault {
+  size_t layer = 0;
+  std::string text;  ///< empty if there is no fault
+};
+
+namespace audit {
+class Samples;
+}
+
+/// Every code and scale must equal a scalar reference's, every product must lie within a
+/// tolerance of its baseline, and nothing may be NaN or infinite. Waits for the device at each
+/// call, and changes no result. Threads may share it, and so may layers that run together under
+/// one recipe: see CastOptions::layer.
+class Audit final : public Observer {
+ public:
+  /// `recipe` is the layer's own, before `resolve`; with it, folding is measured on any device.
+  /// `tolerance` bounds a product's relative error; the default suits each product's dtypes.
+  explicit Audit(Baseline baseline = Baseline::kDecoded, const Recipe& recipe = {},
+                 std::optional<double> tolerance = {});
+  ~Audit() override;
+
+  void cast(const Context& context, const CastCall& call, const Work& work) override;
+  void matmul(const Context& context, const ProductCall& call, const Work& work) override;
+
+  /// For each layer that was seen.
+  [[nodiscard]] std::map<size_t, Findings> findings() const;
+  /// The first fault since the last call of this function.
+  [[nodiscard]] Fault take_fault();
+
+ private:
+  void fail(size_t layer, const std::string& subject, const std::string& fault);
+
+  Baseline baseline_;
+  Recipe recipe_;
+  std::optional<double> tolerance_;
+  std::unique_ptr<audit::Samples> samples_;
+  mutable std::mutex mutex_;
+  std::map<size_t, Findings> findings_;
+  Fault fault_;
+};
+
+}  // namespace ottava

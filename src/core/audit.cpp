@@ -1,0 +1,275 @@
+// What an Audit asks of each cast and product.
+#include "ottava/audit.h"
+
+#include <algorithm>
+#include <cmath>
+#include <sstream>
+#include <utility>
+
+#include "core/measures.h"
+#include "core/samples.h"
+#include "ottava/error.h"
+
+namespace ottava {
+namespace {
+
+using audit::Encoded;
+using audit::fetch;
+using audit::Sample;
+using audit::Values;
+
+// Four times the error of a sound product with an E5M2 operand.
+constexpr double kUnquantisedTolerance = 0.25;
+constexpr double kFp32Decibels = 144.0;
+
+float fetch_number(const Context& context, const float* number) {
+  if (number == nullptr) return 0.0F;
+  return fetch(context, Matrix::dense(const_cast<float*>(number), DType::kF32, 1, 1))(0, 0);
+}
+
+// What each layout's scales must come from; empty stands for the amaxes of its own blocks.
+std::array<Values, 2> fetch_bases(const Context& context, const CastCall& call) {
+  Values basis = fetch(context, call.options.basis);
+  Values basis_t = fetch(context, call.options.basis_t);
+  if (call.spec.block == call.spec.block.t()) {
+    if (basis) basis_t = audit::transposed(context, basis);
+    if (basis_t) basis = audit::transposed(context, basis_t);
+  }
+  if ((!call.out || basis) && (!call.out_t || basis_t)) return {basis, basis_t};
+  if (call.spec.scaling.rule != ScaleRule::kDelayed || call.options.history == nullptr) return {};
+  Values known(1, 1);
+  known(0, 0) = fetch_number(context, call.options.history + History::kBasis);
+  if (known(0, 0) > 0.0F) return {known, known};
+  return {};
+}
+
+std::string find_wrong_byproduct(const Context& context, const CastOptions& options,
+                                 const Values& input, float amax_before) {
+  if (options.amax != nullptr && options.skip == nullptr) {
+    float amax = options.accumulate_amax ? amax_before : 0.0F;
+    for (const float value : input.data) amax = larger(amax, std::abs(value));
+    if (fetch_number(context, options.amax) != amax) return "the amax differs from the reference's";
+  }
+  return audit::find_wrong_sum(input, fetch(context, options.column_sums),
+                               options.column_sums.dtype);
+}
+
+struct Folding {
+  CastSpec exact;
+  CastSpec folded;
+};
+
+std::optional<Folding> folding_of(const Recipe& recipe, std::optional<Role> role) {
+  if (!role) return {};
+  constexpr std::array kCasts = {&Recipe::input, &Recipe::weight, &Recipe::grad_output};
+  const std::optional<CastSpec> exact = recipe.*kCasts[*role];
+  const std::optional<CastSpec> wide = folded(recipe).*kCasts[*role];
+  if (!exact || !wide || exact->block == wide->block) return {};
+  return Folding{*exact, *wide};
+}
+
+// Twice the rounding of the result, of each operand that is rounded, and of the sum.
+double rounding_tolerance(const Context& context, const ProductCall& call) {
+  const double depth = std::sqrt(static_cast<double>(call.a.cols()));
+  double error = audit::roundoff(call.out.dtype) + audit::roundoff(DType::kF32) * (64 + 4 * depth);
+  for (const Operand* operand : {&call.a, &call.b}) {
+    if (!operand->is_fp8) error += audit::roundoff(call.options.precision);
+  }
+  const Quantized& a = call.a.fp8;
+  const Quantized& b = call.b.fp8;
+  if (call.a.is_fp8 && call.b.is_fp8 &&
+      has_native_product(capabilities(context), a.format, a.block, b.format, b.block)) {
+    // Tensor cores keep about 14 bits: over the whole sum if it is fast, else over short runs.
+    error += 0x1p-14 * (call.options.fast ? larger(depth, 16.0) : 16.0);
+  }
+  return 2 * error;
+}
+
+bool exceeds_default(const audit::Deviation& deviation, double tolerance, DType dtype) {
+  const double signal = larger(deviation.energy.signal, deviation.uncancelled_signal);
+  const double underflow = audit::smallest_value(dtype) * std::sqrt(deviation.elements);
+  return !(std::sqrt(deviation.energy.noise) <= tolerance * std::sqrt(signal) + underflow);
+}
+
+Values values_of(const Context& context, const Operand& operand) {
+  if (!operand.is_fp8) return fetch(context, operand.dense);
+  return audit::decoded(context, fetch(context, operand.fp8));
+}
+
+// An operand's sampled rows in every form. A form that is not known repeats the operand itself.
+struct Recalled : Sample {
+  bool has_source = true;
+  bool folds = false;
+};
+
+Recalled recall(const Context& context, const audit::Samples& samples, const Operand& operand,
+                const Values& values) {
+  const Values rows = audit::sample_of(context, values);
+  const auto kept = operand.is_fp8 ? samples.find(rows) : nullptr;
+  if (!kept) return {{rows, rows, rows}, !operand.is_fp8};
+  if (!kept->exact) return {{kept->source, rows, rows}};
+  return {*kept, true, true};
+}
+
+double folding_error(const Context& context, const Recalled& a, const Recalled& b) {
+  if (!a.folds && !b.folds) return 0.0;
+  const audit::Indices rows = audit::every(a.exact.rows);
+  return audit::energy_of(audit::reference_product(context, {a.folded, b.folded}, rows),
+                          audit::reference_product(context, {a.exact, b.exact}, rows))
+      .relative_error();
+}
+
+}  // namespace
+
+double Energy::relative_error() const { return noise == 0.0 ? 0.0 : std::sqrt(noise / signal); }
+
+double Energy::decibels() const {
+  return noise == 0.0 ? kFp32Decibels : smaller(10 * std::log10(signal / noise), kFp32Decibels);
+}
+
+OperandFindings& OperandFindings::operator+=(const OperandFindings& other) {
+  layouts += other.layouts;
+  values += other.values;
+  underflowed += other.underflowed;
+  saturated += other.saturated;
+  energy += other.energy;
+  saturation_noise += other.saturation_noise;
+  folding += other.folding;
+  live_layouts += other.live_layouts;
+  typical_decibels += other.typical_decibels;
+  expected_decibels += other.expected_decibels;
+  return *this;
+}
+
+Audit::Audit(Baseline baseline, const Recipe& recipe, std::optional<double> tolerance)
+    : baseline_(baseline),
+      recipe_(recipe),
+      tolerance_(tolerance),
+      samples_(std::make_unique<audit::Samples>()) {
+  require(tolerance.value_or(0.0) >= 0.0, "a tolerance must be a number from 0 up");
+}
+
+Audit::~Audit() = default;
+
+void Audit::cast(const Context& context, const CastCall& call, const Work& work) {
+  if (!call.input) return work();
+  const std::array<Values, 2> bases = fetch_bases(context, call);
+  const float amax_before = fetch_number(context, call.options.amax);
+  work();
+
+  const size_t layer = call.options.layer;
+  const size_t role = call.options.role.value_or(kRoleCount);
+  const std::string name = role == kRoleCount ? "an operand" : kOperandNames[role];
+  Values input = fetch(context, call.input);
+  if (const std::string fault = audit::find_non_finite(input); !fault.empty()) {
+    return fail(layer, name, fault);
+  }
+  fail(layer, "the cast of " + name,
+       find_wrong_byproduct(context, call.options, input, amax_before));
+
+  const std::optional<Folding> folding = folding_of(recipe_, call.options.role);
+  const bool keeps_samples = folding || baseline_ == Baseline::kUnquantised;
+  for (const bool transposed : {false, true}) {
+    const Quantized& out = transposed ? call.out_t : call.out;
+    if (!out) continue;
+    if (transposed) input = audit::transposed(context, input);
+    const Encoded actual = fetch(context, out);
+    const std::string fault = audit::find_difference(
+        actual, audit::reference_cast(context, input, call.spec, bases[transposed ? 1 : 0]));
+    if (!fault.empty()) {
+      return fail(layer, "the cast of " + name + (transposed ? ", transposed" : ""), fault);
+    }
+
+    const Values values = audit::decoded(context, actual);
+    OperandFindings found = audit::measure_cast(context, input, call.spec, actual, values);
+    Sample sample;
+    if (folding) {
+      const auto round_trip = [&](const CastSpec& spec) {
+        if (spec.block == call.spec.block) return values;
+        return audit::decoded(context, audit::reference_cast(context, input, spec));
+      };
+      const Values exact = round_trip(folding->exact);
+      const Values wide = round_trip(folding->folded);
+      found.folding = audit::energy_of(wide, exact);
+      sample = {{}, audit::sample_of(context, exact), audit::sample_of(context, wide)};
+    }
+    if (keeps_samples) {
+      sample.source = audit::sample_of(context, input);
+      samples_->keep(audit::sample_of(context, values), std::move(sample));
+    }
+    const std::scoped_lock lock(mutex_);
+    findings_[layer].operands[role] += found;
+  }
+}
+
+void Audit::matmul(const Context& context, const ProductCall& call, const Work& work) {
+  audit::Terms terms{.bias = fetch(context, call.options.bias)};
+  if (call.options.accumulate) terms.addend = fetch(context, call.out);
+  work();
+
+  const size_t layer = call.options.layer;
+  const std::optional<Product> product = call.options.product;
+  const size_t index = product ? static_cast<size_t>(*product) : kProductNames.size() - 1;
+  const std::string name =
+      product ? std::string("the product for ") + kProductNames[index] : "a product";
+  Values out = fetch(context, call.out);
+  terms.a = values_of(context, call.a);
+  terms.b = values_of(context, call.b);
+  for (const auto& [part, values] : {std::pair{"the first operand of ", &terms.a},
+                                     {"the second operand of ", &terms.b},
+                                     {"the bias of ", &terms.bias},
+                                     {"the addend of ", &terms.addend},
+                                     {"", &out}}) {
+    const std::string fault = audit::find_non_finite(*values);
+    if (!fault.empty()) return fail(layer, part + name, fault);
+  }
+
+  const Recalled a = recall(context, *samples_, call.a, terms.a);
+  const Recalled b = recall(context, *samples_, call.b, terms.b);
+  const bool unquantised = baseline_ == Baseline::kUnquantised;
+  if (unquantised) {
+    const audit::Indices rows = audit::sampled_rows(terms.a);
+    const audit::Indices cols = audit::sampled_rows(terms.b);
+    terms = {a.source, b.source, audit::gather(context, terms.bias, {0}, cols),
+             audit::gather(context, terms.addend, rows, cols)};
+    out = audit::gather(context, out, rows, cols);
+  }
+  const audit::Deviation deviation = audit::measure_product(context, terms, out);
+  const double error = deviation.energy.relative_error();
+  const double tolerance =
+      tolerance_.value_or(unquantised ? kUnquantisedTolerance : rounding_tolerance(context, call));
+  if (tolerance_ ? !(error <= tolerance) : exceeds_default(deviation, tolerance, call.out.dtype)) {
+    std::ostringstream fault;
+    fault.precision(3);
+    fault << "its relative error against the " << (unquantised ? "unquantised" : "reference")
+          << " product is " << error << ", past the tolerance of " << tolerance
+          << " (largest absolute error " << deviation.largest << ")";
+    fail(layer, name, fault.str());
+  }
+
+  const double folding = folding_error(context, a, b);
+  const std::scoped_lock lock(mutex_);
+  ProductFindings& found = findings_[layer].products[index];
+  ++found.calls;
+  if (unquantised && !(a.has_source && b.has_source)) ++found.partial_calls;
+  found.absolute_error = larger(found.absolute_error, deviation.largest);
+  found.relative_error = larger(found.relative_error, error);
+  found.folding_error = larger(found.folding_error, folding);
+}
+
+std::map<size_t, Findings> Audit::findings() const {
+  const std::scoped_lock lock(mutex_);
+  return findings_;
+}
+
+Fault Audit::take_fault() {
+  const std::scoped_lock lock(mutex_);
+  return std::exchange(fault_, {});
+}
+
+void Audit::fail(size_t layer, const std::string& subject, const std::string& fault) {
+  const std::scoped_lock lock(mutex_);
+  if (fault_.text.empty() && !fault.empty()) fault_ = {layer, subject + ": " + fault};
+}
+
+}  // namespace ottava

@@ -1,0 +1,138 @@
+// Operators behind ottava.check. Python holds each layer's Audit by a number.
+#include <limits>
+#include <locale>
+#include <unordered_map>
+
+#include "ottava/audit.h"
+#include "ottava/error.h"
+#include "views.h"
+
+namespace ottava::binding {
+namespace {
+
+struct Registry {
+  std::mutex mutex;
+  std::unordered_map<int64_t, std::shared_ptr<Audit>> audits;
+  int64_t last = 0;
+};
+
+Registry registry;
+
+std::shared_ptr<Audit> find(int64_t handle) {
+  const std::scoped_lock lock(registry.mutex);
+  const auto found = registry.audits.find(handle);
+  return found == registry.audits.end() ? nullptr : found->second;
+}
+
+std::shared_ptr<Audit> existing(int64_t handle) {
+  std::shared_ptr<Audit> audit = find(handle);
+  require(audit != nullptr, "there is no open audit ", handle);
+  return audit;
+}
+
+// Looks its audit up at each call. An error in backward leaves it attached to one of autograd's
+// threads, where it must do nothing once that audit is closed.
+struct Relay final : Observer {
+  void cast(const Context& context, const CastCall& call, const Work& work) override {
+    const std::shared_ptr<Audit> audit = find(handle);
+    audit ? audit->cast(context, call, work) : work();
+  }
+
+  void matmul(const Context& context, const ProductCall& call, const Work& work) override {
+    const std::shared_ptr<Audit> audit = find(handle);
+    audit ? audit->matmul(context, call, work) : work();
+  }
+
+  int64_t handle = 0;
+};
+
+int64_t open(const std::string& recipe, bool unquantised, std::optional<double> tolerance) {
+  auto audit = std::make_shared<Audit>(unquantised ? Baseline::kUnquantised : Baseline::kDecoded,
+                                       recipe.empty() ? Recipe{} : parse_recipe(recipe), tolerance);
+  const std::scoped_lock lock(registry.mutex);
+  registry.audits[++registry.last] = std::move(audit);
+  return registry.last;
+}
+
+void close(int64_t handle) {
+  const std::scoped_lock lock(registry.mutex);
+  registry.audits.erase(handle);
+}
+
+// Directs this thread's work to an audit, or for 0 to none. Returns where it went before.
+int64_t attach(int64_t handle) {
+  thread_local Relay relay;
+  TorchContext::thread_observer = find(handle) ? &relay : nullptr;
+  return std::exchange(relay.handle, handle);
+}
+
+std::tuple<int64_t, std::string> take_fault(int64_t handle) {
+  const Fault fault = existing(handle)->take_fault();
+  return {static_cast<int64_t>(fault.layer), fault.text};
+}
+
+using Fields = std::initializer_list<std::pair<const char*, double>>;
+
+void write_object(std::ostream& out, const char* kind, const char* name, Fields fields) {
+  if (out.tellp() > 0) out << ", ";
+  out << "{\"" << kind << "\": \"" << name << '"';
+  for (const auto& [key, value] : fields) {
+    out << ", \"" << key << "\": " << smaller<double>(value, std::numeric_limits<float>::max());
+  }
+  out << '}';
+}
+
+// A JSON list, with an object for each operand and product that was seen.
+std::string findings(int64_t handle, int64_t layer) {
+  const Findings all = existing(handle)->findings()[static_cast<size_t>(layer)];
+  const auto share = [](double part, double whole) { return whole == 0.0 ? 0.0 : part / whole; };
+  std::ostringstream out;
+  out.imbue(std::locale::classic());
+  out.precision(15);
+  for (size_t role = 0; role < all.operands.size(); ++role) {
+    const OperandFindings& found = all.operands[role];
+    if (found.layouts == 0) continue;
+    const double snr = found.energy.decibels();
+    const bool live = found.live_layouts > 0;
+    write_object(out, "operand", kOperandNames[role],
+                 {{"casts", found.layouts},
+                  {"snr", snr},
+                  {"typical_snr", live ? found.typical_decibels / found.live_layouts : snr},
+                  {"expected_snr", live ? found.expected_decibels / found.live_layouts : snr},
+                  {"underflow", share(found.underflowed, found.values)},
+                  {"saturation", share(found.saturated, found.values)},
+                  {"saturation_noise", share(found.saturation_noise, found.energy.noise)},
+                  {"folding_error", found.folding.relative_error()}});
+  }
+  for (size_t product = 0; product < all.products.size(); ++product) {
+    const ProductFindings& found = all.products[product];
+    if (found.calls == 0) continue;
+    write_object(out, "product", kProductNames[product],
+                 {{"calls", found.calls},
+                  {"partial_calls", found.partial_calls},
+                  {"absolute_error", found.absolute_error},
+                  {"relative_error", found.relative_error},
+                  {"folding_error", found.folding_error}});
+  }
+  return "[" + out.str() + "]";
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(ottava, library) {
+  library.def("audit_open(str recipe, bool unquantised, float? tolerance) -> int");
+  library.def("audit_close(int audit) -> ()");
+  library.def("audit_attach(int audit) -> int");
+  library.def("audit_take_fault(int audit) -> (int, str)");
+  library.def("audit_findings(int audit, int layer) -> str");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(ottava, CompositeExplicitAutograd, library) {
+  library.impl("audit_open", TORCH_BOX(&open));
+  library.impl("audit_close", TORCH_BOX(&close));
+  library.impl("audit_attach", TORCH_BOX(&attach));
+  library.impl("audit_take_fault", TORCH_BOX(&take_fault));
+  library.impl("audit_findings", TORCH_BOX(&findings));
+}
+
+}  // namespace ottava::binding

@@ -1,0 +1,50 @@
+// Loaded by the tests, to put faults into the kernels that the library dispatches to.
+#include <limits>
+
+#include "ottava/context.h"
+#include "ottava/jobs.h"
+
+namespace {
+
+using namespace ottava;  // NOLINT(google-build-using-namespace)
+
+enum Fault : int { kNone, kWrongScale, kFlippedCode, kWrongProduct, kNanProduct };
+
+Fault planted = kNone;
+int calls_to_spare = 0;
+
+bool strikes(Fault fault) { return planted == fault && calls_to_spare-- == 0; }
+
+void spoil(const CastJob& job) {
+  const Quantized& out = job.column_major.out ? job.column_major.out : job.row_major.out;
+  if (!out) return;
+  if (strikes(kWrongScale)) out.scales.store(0, 0, 2 * out.scales.load(0, 0));
+  if (strikes(kFlippedCode)) *out.codes.at<uint8_t>(out.codes.rows - 1, out.codes.cols - 1) ^= 1;
+}
+
+void spoil(const DenseProductJob& job) {
+  const int64_t row = job.out.rows - 2;
+  const int64_t col = job.out.cols / 2;
+  if (strikes(kWrongProduct)) job.out.store(row, col, job.out.load(row, col) + 100);
+  if (strikes(kNanProduct)) job.out.store(row, col, std::numeric_limits<float>::quiet_NaN());
+}
+
+template <class Job>
+bool wrap() {
+  static const auto sound =
+      reinterpret_cast<Kernel<Job>>(detail::find_kernel(DeviceType::kCpu, Job::kName));
+  return register_kernel<Job>(DeviceType::kCpu, [](const Context& context, const Job& job) {
+    sound(context, job);
+    spoil(job);
+  });
+}
+
+const bool wrapped = wrap<CastJob>() && wrap<DenseProductJob>();
+
+}  // namespace
+
+// The fault strikes once, after `spared` calls of its kernel.
+extern "C" void plant(int fault, int spared) {
+  planted = static_cast<Fault>(fault);
+  calls_to_spare = spared;
+}
