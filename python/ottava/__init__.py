@@ -1,6 +1,11 @@
 """FP8 training for PyTorch."""
 
-from ottava import _fakes  # noqa: F401 (registers the operators' shapes with torch.compile)
+from ottava import (
+    _fakes,  # noqa: F401 (registers the operators' shapes with torch.compile)
+    distributed,
+    experts,
+)
+from ottava.checking import CheckError, check
 from ottava.cli.flags import add_arguments
 from ottava.conversion import convert
 from ottava.delayed import sync_scales
@@ -14,11 +19,15 @@ __version__ = "0.1.0"
 __all__ = [
     "RECIPES",
     "Cast",
+    "CheckError",
     "Float8Tensor",
     "Linear",
     "Recipe",
     "add_arguments",
+    "check",
     "convert",
+    "distributed",
+    "experts",
     "matmul",
     "quantize",
     "summary",
