@@ -108,8 +108,9 @@ struct DenseProductJob {
 
 /// out = a * b^T + bias on FP8 tensor cores, where Capabilities promise them.
 /// Operands are not empty. Their codes and their fp32 scales are each laid out and aligned as
-/// operand_view lays them out. Not both are E5M2. Their blocks are both whole, or both whole
-/// rows, or 1x128 and either 1x128 or 128x128 in some order.
+/// operand_view lays them out, except that rows of codes may be any multiple of 16 apart. Not
+/// both are E5M2. Their blocks are both whole, or both whole rows, or 1x128 and either 1x128 or
+/// 128x128 in some order.
 struct ScaledProductJob {
   static constexpr const char* kName = "scaled product";
   Quantized a;

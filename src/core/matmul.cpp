@@ -31,14 +31,15 @@ ScratchOperand for_tensor_cores(const Context& context, const Quantized& matrix)
     }
   }
   const bool codes_fit = codes.rows % kPadding == 0 && codes.cols % kPadding == 0 &&
-                         codes.col_stride == 1 && codes.row_stride == codes.cols &&
-                         is_aligned(codes);
+                         codes.col_stride == 1 && codes.row_stride >= codes.cols &&
+                         codes.row_stride % kPadding == 0 && is_aligned(codes);
   if (!codes_fit) {
     result = {context, codes.rows, codes.cols, spec};
     repack(context, matrix, result);
     return result;
   }
   view = operand_view(codes.data, codes.rows, codes.cols, spec);
+  view.codes = codes;
   if (matrix.scales.dtype == DType::kF32 && is_aligned(matrix.scales) &&
       matrix.block != Block{128, 128} && same_strides(view.scales, matrix.scales)) {
     view.scales.data = matrix.scales.data;
