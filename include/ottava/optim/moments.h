@@ -1,0 +1,203 @@
+// Reading and writing one run of a parameter's moments.
+//
+// With codecs, the second moment is held as its root, which needs half the range. The first is held
+// in units of that root's power of two. Adam divides one by the other, so each element then has the
+// precision that its update needs, however much larger its neighbours in the block are.
+#pragma once
+
+#include <cmath>
+
+#include "ottava/optim/run.h"
+#include "ottava/optim/states.h"
+
+namespace ottava::optim {
+
+/// Stands in for Seeds where values are rounded to nearest.
+struct Nearest {};
+
+template <int Count>
+OTTAVA_INLINE uint32_t noise_at(const Run<uint32_t, Count>& seeds, int lane, Stream stream) {
+  return noise(seeds[lane], stream);
+}
+
+OTTAVA_INLINE uint32_t noise_at(Nearest /*seeds*/, int /*lane*/, Stream /*stream*/) {
+  return kNoNoise;
+}
+
+template <class S, class Lanes>
+class MomentRun {
+ public:
+  OTTAVA_INLINE MomentRun(void* buffer, StateLayout<S> layout, Extent extent)
+      : buffer_(static_cast<std::byte*>(buffer)), layout_(layout), extent_(extent) {}
+
+  /// A second moment as it is held, from the moment and its root; and back to either.
+  OTTAVA_INLINE static float hold(float square, float root, uint32_t lowest = kLowestRoot) {
+    if constexpr (!kHasCodecs<S>) return square;
+    const uint32_t bits = bits_of(root);
+    return float_of(bits < lowest ? 0 : smaller(bits, uint32_t{kHighestRoot}));
+  }
+  OTTAVA_INLINE static float square_of(float held) { return kHasCodecs<S> ? held * held : held; }
+  OTTAVA_INLINE static float root_of(float held) { return kHasCodecs<S> ? held : sqrtf(held); }
+
+  /// The first moment, and the second as it is held.
+  OTTAVA_INLINE void load(Floats<Lanes>& first, Floats<Lanes>& second) const {
+    if constexpr (kHasCodecs<S>) {
+      // Both reads are under way before either is decoded.
+      const auto first_codes = read_codes<typename S::First>(Moment::kFirst);
+      const auto second_codes = read_codes<typename S::Second>(Moment::kSecond);
+      OTTAVA_EACH_LANE
+      for (int i = 0; i < Lanes::kCount; ++i) {
+        second[i] = second_codes.value(i);
+        first[i] = first_codes.value(i) * float_of(unit_bits(second[i]));
+      }
+    } else {
+      first = Lanes::read_padded(elements<float>(Moment::kFirst), extent_.count);
+      second = Lanes::read_padded(elements<float>(Moment::kSecond), extent_.count);
+    }
+  }
+
+  OTTAVA_INLINE void load_peak(Floats<Lanes>& peak) const {
+    if constexpr (kHasCodecs<S>) {
+      const auto codes = read_codes<typename S::Second>(Moment::kPeak);
+      OTTAVA_EACH_LANE
+      for (int i = 0; i < Lanes::kCount; ++i) peak[i] = codes.value(i);
+    } else {
+      peak = Lanes::read_padded(elements<float>(Moment::kPeak), extent_.count);
+    }
+  }
+
+  /// Overwrites both arguments.
+  template <class Noise>
+  OTTAVA_INLINE void store(Floats<Lanes>& first, Floats<Lanes>& second, const Noise& seeds) const {
+    if constexpr (kHasCodecs<S>) {
+      write_codes<typename S::Second>(Moment::kSecond, second, seeds, Stream::kSecondMoment);
+      OTTAVA_EACH_LANE
+      for (int i = 0; i < Lanes::kCount; ++i) {
+        first[i] *= float_of(2 * power_of_two_bits(0) - unit_bits(second[i]));
+      }
+      write_codes<typename S::First>(Moment::kFirst, first, seeds, Stream::kFirstMoment);
+    } else {
+      Lanes::write_padded(elements<float>(Moment::kFirst), first, extent_.count);
+      Lanes::write_padded(elements<float>(Moment::kSecond), second, extent_.count);
+    }
+  }
+
+  /// Overwrites its argument. Under the second moment's noise, the two round the same way.
+  template <class Noise>
+  OTTAVA_INLINE void store_peak(Floats<Lanes>& peak, const Noise& seeds) const {
+    if constexpr (kHasCodecs<S>) {
+      write_codes<typename S::Second>(Moment::kPeak, peak, seeds, Stream::kSecondMoment);
+    } else {
+      Lanes::write_padded(elements<float>(Moment::kPeak), peak, extent_.count);
+    }
+  }
+
+ private:
+  template <class Codec>
+  struct Coded {
+    Run<uint8_t, Lanes::kCount> codes;
+    Codec codec;
+
+    [[nodiscard]] OTTAVA_INLINE float value(int lane) const { return codec.decode(codes[lane]); }
+  };
+
+  OTTAVA_INLINE static uint32_t unit_bits(float root) {
+    return larger(bits_of(root) & kInfinityBits, uint32_t{kLowestRoot});
+  }
+
+  template <class T>
+  [[nodiscard]] OTTAVA_INLINE T* elements(Moment moment) const {
+    std::byte* start = buffer_ + layout_.elements_at(static_cast<int>(moment));
+    return reinterpret_cast<T*>(start) + extent_.first;
+  }
+
+  template <class Codec>
+  [[nodiscard]] OTTAVA_INLINE typename Codec::Scale* scale(Moment moment) const {
+    std::byte* start = buffer_ + layout_.scales_at(static_cast<int>(moment));
+    return reinterpret_cast<typename Codec::Scale*>(start) +
+           static_cast<uint64_t>(extent_.first) / S::kBlock;
+  }
+
+  template <class Codec>
+  [[nodiscard]] OTTAVA_INLINE Coded<Codec> read_codes(Moment moment) const {
+    return {Lanes::read_padded(elements<uint8_t>(moment), extent_.count),
+            Codec(extent_.count > 0 ? *scale<Codec>(moment) : typename Codec::Scale{})};
+  }
+
+  /// Leaves in `values` what their codes stand for.
+  template <class Codec, class Noise>
+  OTTAVA_INLINE void write_codes(Moment moment, Floats<Lanes>& values, const Noise& seeds,
+                                 Stream stream) const {
+    uint32_t top = 0;
+    uint32_t under_lowest = ~0U;  // zero wraps around, and so is left out
+    OTTAVA_EACH_LANE
+    for (int i = 0; i < Lanes::kCount; ++i) {
+      top = larger(top, magnitude_bits(values[i]));
+      under_lowest = smaller(under_lowest, bits_of(values[i]) - 1);
+    }
+    const uint32_t lowest = Codec::kNeedsLowest ? Lanes::block_min(under_lowest) + 1 : 0;
+    const auto fitted = Codec::fit(Lanes::block_max(top), lowest);
+    if (Lanes::leads_block() && extent_.count > 0) *scale<Codec>(moment) = fitted;
+
+    const Codec codec(fitted);
+    Run<uint8_t, Lanes::kCount> codes;
+    OTTAVA_EACH_LANE
+    for (int i = 0; i < Lanes::kCount; ++i) {
+      const uint32_t code = codec.encode(values[i], noise_at(seeds, i, stream));
+      codes[i] = static_cast<uint8_t>(code);
+      if (moment == Moment::kSecond) values[i] = codec.decode(code);
+    }
+    Lanes::write_padded(elements<uint8_t>(moment), codes, extent_.count);
+  }
+
+  std::byte* buffer_;
+  StateLayout<S> layout_;
+  Extent extent_;
+};
+
+/// One parameter's moments, stored and as fp32.
+struct MomentValues {
+  void* buffer = nullptr;
+  float* values = nullptr;  ///< a row of `count` for each moment, as torch.optim.AdamW has them
+  int64_t count = 0;
+  bool amsgrad = false;
+
+  [[nodiscard]] OTTAVA_INLINE float* row(Moment moment, Extent extent) const {
+    return values + static_cast<int>(moment) * count + extent.first;
+  }
+};
+
+template <class S, class Lanes>
+OTTAVA_INLINE void decode_run(const MomentValues& moments, int64_t first) {
+  const Extent extent = Extent::at<Lanes>(first, moments.count);
+  const MomentRun<S, Lanes> stored(moments.buffer, {moments.count, moments.amsgrad}, extent);
+  Floats<Lanes> mean;
+  Floats<Lanes> held;
+  stored.load(mean, held);
+  Lanes::write(moments.row(Moment::kFirst, extent), mean, extent.count);
+  for (int moment = 1; moment < moment_count(moments.amsgrad); ++moment) {
+    if (static_cast<Moment>(moment) == Moment::kPeak) stored.load_peak(held);
+    OTTAVA_EACH_LANE
+    for (int i = 0; i < Lanes::kCount; ++i) held[i] = stored.square_of(held[i]);
+    Lanes::write(moments.row(static_cast<Moment>(moment), extent), held, extent.count);
+  }
+}
+
+template <class S, class Lanes>
+OTTAVA_INLINE void encode_run(const MomentValues& moments, int64_t first) {
+  constexpr uint32_t kRoundedDown = kLowestRoot - (1U << 23);  // which an export may hold
+  const Extent extent = Extent::at<Lanes>(first, moments.count);
+  const MomentRun<S, Lanes> stored(moments.buffer, {moments.count, moments.amsgrad}, extent);
+  for (int moment = 1; moment < moment_count(moments.amsgrad); ++moment) {
+    auto held = Lanes::read(moments.row(static_cast<Moment>(moment), extent), extent.count);
+    OTTAVA_EACH_LANE
+    for (int i = 0; i < Lanes::kCount; ++i) {
+      held[i] = stored.hold(held[i], sqrtf(fabsf(held[i])), kRoundedDown);
+    }
+    if (static_cast<Moment>(moment) == Moment::kPeak) return stored.store_peak(held, Nearest{});
+    auto mean = Lanes::read(moments.row(Moment::kFirst, extent), extent.count);
+    stored.store(mean, held, Nearest{});
+  }
+}
+
+}  // namespace ottava::optim

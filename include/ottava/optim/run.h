@@ -1,0 +1,107 @@
+// Runs of consecutive elements: the unit in which the optimizer is written once for all devices.
+//
+// A back end supplies a `Lanes` type, which says how a block of elements is shared out. A CPU
+// thread holds a whole block in one run; on CUDA, neighbouring threads hold a run each.
+//
+//   kCount                          elements in a run
+//   read(from, count)               a Run of the first `count` elements, then zeros
+//   write(to, run, count)           the reverse
+//   read_padded, write_padded       the same, for aligned arrays that are padded to kStatePadding
+//   prefetch(address)               a hint that a read will follow
+//   block_max(bits), block_min      over the runs of a block; all of them must call it
+//   leads_block()                   true for one run of each block
+#pragma once
+
+#include "ottava/optim/noise.h"
+#include "ottava/optim/rounding.h"
+
+#if defined(__CUDA_ARCH__)
+#define OTTAVA_EACH_LANE _Pragma("unroll")
+#else
+// A loop that the host compiler unrolls first is vectorised badly, or not at all.
+#define OTTAVA_EACH_LANE _Pragma("GCC unroll 1")
+#endif
+
+namespace ottava::optim {
+
+template <class T, int Count>
+struct alignas(Count * sizeof(T) < 64 ? 16 : 64) Run {
+  T values[Count];
+
+  OTTAVA_INLINE T& operator[](int lane) { return values[lane]; }
+  OTTAVA_INLINE const T& operator[](int lane) const { return values[lane]; }
+};
+
+template <class Lanes>
+using Floats = Run<float, Lanes::kCount>;
+
+/// noise_seed of each element of a run.
+template <class Lanes>
+using Seeds = Run<uint32_t, Lanes::kCount>;
+
+/// The elements of a tensor that one run holds. `count` is short at the tensor's end, zero past it.
+struct Extent {
+  int64_t first = 0;
+  int count = 0;
+
+  template <class Lanes>
+  OTTAVA_INLINE static Extent at(int64_t first, int64_t total) {
+    return {first,
+            static_cast<int>(larger<int64_t>(smaller<int64_t>(total - first, Lanes::kCount), 0))};
+  }
+};
+
+/// Contiguous fp32, bf16 or fp16 elements: a gradient, or an ordinary parameter.
+///
+/// Another way to store a parameter is another type with `kUpdateJob`, `prefetch`, `load` and
+/// `store`. The dtype is not a template argument, because a branch for each run costs less than
+/// a kernel for each pair of dtypes.
+struct Dense {
+  static constexpr const char* kUpdateJob = "update dense parameters";
+
+  void* data = nullptr;
+  DType dtype = DType::kF32;
+
+  template <class Lanes>
+  OTTAVA_INLINE void prefetch(Extent extent) const {
+    if (extent.count == 0) return;
+    Lanes::prefetch(static_cast<const std::byte*>(data) + extent.first * size_of(dtype));
+  }
+
+  template <class Lanes>
+  OTTAVA_INLINE void load(Extent extent, Floats<Lanes>& values) const {
+    if (dtype == DType::kBF16) return load_as<Lanes, BF16>(extent, values);
+    if (dtype == DType::kF16) return load_as<Lanes, F16>(extent, values);
+    load_as<Lanes, float>(extent, values);
+  }
+
+  template <class Lanes>
+  OTTAVA_INLINE void store(Extent extent, const Floats<Lanes>& values,
+                           const Seeds<Lanes>& seeds) const {
+    if (dtype == DType::kBF16) return store_as<Lanes, BF16>(extent, values, seeds);
+    if (dtype == DType::kF16) return store_as<Lanes, F16>(extent, values, seeds);
+    Lanes::write(static_cast<float*>(data) + extent.first, values, extent.count);
+  }
+
+ private:
+  template <class Lanes, class T>
+  OTTAVA_INLINE void load_as(Extent extent, Floats<Lanes>& values) const {
+    const auto stored = Lanes::read(static_cast<const T*>(data) + extent.first, extent.count);
+    OTTAVA_EACH_LANE
+    for (int i = 0; i < Lanes::kCount; ++i) values[i] = to_float(stored[i]);
+  }
+
+  template <class Lanes, class T>
+  OTTAVA_INLINE void store_as(Extent extent, const Floats<Lanes>& values,
+                              const Seeds<Lanes>& seeds) const {
+    Run<T, Lanes::kCount> rounded;
+    OTTAVA_EACH_LANE
+    for (int i = 0; i < Lanes::kCount; ++i) {
+      rounded[i].bits =
+          round_stochastically<T>(values[i], noise(seeds[i], Stream::kParameter)).bits;
+    }
+    Lanes::write(static_cast<T*>(data) + extent.first, rounded, extent.count);
+  }
+};
+
+}  // namespace ottava::optim

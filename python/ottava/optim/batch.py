@@ -1,0 +1,80 @@
+"""Parameters sorted into the lists that one operator call takes."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ottava._ops import ops
+from ottava.optim.options import Group
+from ottava.optim.state import State
+
+
+@dataclass(slots=True)
+class Slot:
+    """What the optimizer keeps for a parameter beside its state. None of it is saved."""
+
+    # Stochastic rounding draws on the step and on these. Replicas must agree on both.
+    identity: int
+    offset: int = 0  # of this shard's first element in the whole parameter
+    # 1/n for a parameter that n of the ranks that sum their norms hold.
+    norm_weight: float = 1.0
+    # The state as it was last checked, and the options and device that it was checked for.
+    state: State = field(default_factory=dict)
+    checked_for: tuple[Any, ...] = ()
+
+
+class Batch:
+    """Parameters of one group and device, whose gradients are all scaled or all plain."""
+
+    def __init__(self, group: Group, device: torch.device, norm_weight: float) -> None:
+        self.group = group
+        self.device = device
+        self.norm_weight = norm_weight
+        self.parameters: list[Tensor] = []
+        self.gradients: list[Tensor] = []
+        self.scales: list[Tensor] = []
+        self.moments: list[Tensor] = []
+        self.steps: list[Tensor] = []
+        self.noise: list[int] = []
+
+    def add(self, parameter: Tensor, gradient: Tensor, scale: Tensor | None, slot: Slot) -> None:
+        self.parameters.append(parameter)
+        self.gradients.append(gradient)
+        if scale is not None:
+            self.scales.append(scale)
+        self.moments.append(slot.state["moments"])
+        self.steps.append(slot.state["step"])
+        self.noise += (slot.identity, slot.offset)
+
+    def add_squared_norm(self, total: Tensor) -> None:
+        part = total if total.device == self.device else total.new_zeros((), device=self.device)
+        ops.add_squared_norm(part, self.gradients, self.scales, self.norm_weight)
+        if part is not total:
+            total += part.to(total.device)
+
+    def arguments(self, verdict: Tensor) -> tuple[Any, ...]:
+        """Those of an update operator, after the parameters."""
+        group = self.group
+        lr, device_lr = group["lr"], None
+        if isinstance(lr, Tensor) and not lr.is_cpu:
+            lr, device_lr = 0.0, lr.to(self.device, torch.float32)
+        numbers = (lr, *group["betas"], group["eps"], group["weight_decay"])
+        return (
+            self.gradients,
+            self.scales,
+            self.moments,
+            self.steps,
+            self.noise,
+            verdict.to(self.device),
+            device_lr,
+            [float(number) for number in numbers],
+            group["states"],
+            bool(group["amsgrad"]),
+            bool(group["maximize"]),
+        )
+
+    def update(self, verdict: Tensor) -> None:
+        ops.adamw_update(self.parameters, *self.arguments(verdict))
+        torch.autograd.graph.increment_version(self.parameters)

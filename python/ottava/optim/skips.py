@@ -1,0 +1,46 @@
+"""Counts skipped steps on the device, and tells a run that keeps skipping."""
+
+import warnings
+
+import torch
+from torch import Tensor
+
+# A GradScaler skips steps by design, while it halves the loss scale from 2**16.
+_PATIENCE = 10
+_PATIENCE_WITH_SCALER = 30
+
+
+class SkipCounter:
+    def __init__(self, total: int = 0) -> None:
+        self._counts = torch.tensor([total, 0], dtype=torch.int64, device="cpu")
+        self._on_host = self._counts
+        self._warned_at = 0
+
+    @property
+    def total(self) -> int:
+        return int(self._counts[0])
+
+    def counts(self, device: torch.device) -> Tensor:
+        """The steps skipped in all and in a row, for `judge_step` to advance."""
+        if self._counts.device != device:
+            on_host = self._counts.cpu()
+            self._on_host = on_host.pin_memory() if device.type == "cuda" else on_host
+            self._counts = self._on_host.to(device)
+        return self._counts
+
+    def report(self, with_scaler: bool) -> None:
+        """On a GPU this reads an earlier step's counts, rather than wait for the latest."""
+        if self._on_host is not self._counts:
+            self._on_host.copy_(self._counts, non_blocking=True)
+        total, in_a_row = self._on_host.tolist()
+        if in_a_row < self._warned_at:
+            self._warned_at = 0
+        patience = _PATIENCE_WITH_SCALER if with_scaler else _PATIENCE
+        if in_a_row >= max(patience, 2 * self._warned_at):
+            self._warned_at = in_a_row
+            warnings.warn(
+                f"ottava.optim.AdamW has skipped {in_a_row} steps in a row ({total} in all) "
+                "because a gradient was not finite: the model is not learning",
+                RuntimeWarning,
+                stacklevel=2,
+            )

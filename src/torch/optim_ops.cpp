@@ -1,0 +1,239 @@
+// Operators behind ottava.optim.
+#include <torch/csrc/stable/ops.h>
+
+#include "optim_views.h"
+#include "ottava/error.h"
+
+namespace ottava::binding {
+namespace {
+
+/// A T in a contiguous tensor of 8-byte elements, which the core's dtypes do not cover.
+template <class T>
+T* wide_data(const TorchContext& context, const Tensor& tensor, ScalarType type, const char* name) {
+  constexpr int64_t kCount = sizeof(T) / 8;
+  context.require_here(tensor, name);
+  void* data = tensor.data_ptr();
+  require(data != nullptr && tensor.scalar_type() == type && tensor.numel() == kCount &&
+              tensor.is_contiguous(),
+          name, " must be ", kCount, " contiguous of dtype ", torch::headeronly::toString(type));
+  return static_cast<T*>(data);
+}
+
+float* float_data(const TorchContext& context, const Tensor& tensor, int64_t count,
+                  const char* name) {
+  return static_cast<float*>(flat_data(context, tensor, DType::kF32, count, name));
+}
+
+const float* optional_number(const TorchContext& context, const OptionalTensor& tensor,
+                             const char* name) {
+  return tensor ? float_data(context, *tensor, 1, name) : nullptr;
+}
+
+constexpr int64_t kVerdictFloats = sizeof(optim::Verdict) / sizeof(float);
+
+optim::Verdict* verdict_data(const TorchContext& context, const Tensor& verdict) {
+  return reinterpret_cast<optim::Verdict*>(
+      float_data(context, verdict, kVerdictFloats, "the verdict"));
+}
+
+void* moments_data(const TorchContext& context, const Tensor& moments, optim::States states,
+                   int64_t count, bool amsgrad) {
+  return flat_data(context, moments, DType::kByte, optim::state_bytes(states, count, amsgrad),
+                   "the buffer of moments");
+}
+
+void make_contiguous(const TorchContext& context, Tensor& tensor, const char* name) {
+  context.require_here(tensor, name);
+  require(tensor.layout() == torch::headeronly::Layout::Strided, name, " must be dense");
+  if (!tensor.is_contiguous()) tensor = torch::stable::contiguous(tensor);
+}
+
+int64_t state_bytes_op(int64_t count, const std::string& states, bool amsgrad) {
+  return optim::state_bytes(optim::parse_states(states), count, amsgrad);
+}
+
+void add_squared_norm_op(const Tensor& total, Tensors gradients, const Tensors& scales,
+                         double weight) {
+  const TorchContext context(total);
+  optim::add_squared_norm(context, gradient_views(context, gradients, scales), weight,
+                          wide_data<double>(context, total, ScalarType::Double, "the total"));
+}
+
+Tensor judge_step_op(const Tensor& squared_norm, const OptionalTensor& skips, double max_norm,
+                     const OptionalTensor& loss_scale, const OptionalTensor& overflow) {
+  const TorchContext context(squared_norm);
+  Tensor verdict = context.empty({kVerdictFloats}, DType::kF32);
+  optim::Judgement judgement{
+      .squared_norm = wide_data<double>(context, squared_norm, ScalarType::Double, "the norm"),
+      .loss_scale = optional_number(context, loss_scale, "the loss scale"),
+      .overflow = optional_number(context, overflow, "the overflow flag"),
+      .max_norm = max_norm,
+      .verdict = verdict_data(context, verdict)};
+  if (skips) {
+    judgement.skips = wide_data<optim::SkipCounts>(context, *skips, ScalarType::Long, "skips");
+  }
+  optim::judge(context, judgement);
+  return verdict;
+}
+
+void adamw_update_op(Tensors parameters, Tensors gradients, const Tensors& scales,
+                     const Tensors& moments, const Tensors& steps,
+                     const std::vector<int64_t>& noise, const Tensor& verdict,
+                     const OptionalTensor& device_lr, const std::vector<double>& numbers,
+                     const std::string& states, bool amsgrad, bool maximize) {
+  const TorchContext context(verdict);
+  const auto settings =
+      settings_of(context, verdict, device_lr, numbers, states, amsgrad, maximize);
+  const auto slots = slot_views(context, gradient_views(context, gradients, scales), moments, steps,
+                                noise, settings);
+  require(parameters.size() == slots.size(), "there must be one gradient for each parameter");
+
+  // Moments are in logical order, so a parameter in another order is updated through a copy.
+  std::vector<std::pair<Tensor, Tensor>> reordered;
+  std::vector<optim::Update<optim::Dense>> updates;
+  updates.reserve(slots.size());
+  for (size_t i = 0; i < slots.size(); ++i) {
+    const Tensor original = parameters[i];
+    make_contiguous(context, parameters[i], "a parameter");
+    if (parameters[i].get() != original.get()) reordered.emplace_back(original, parameters[i]);
+    const int64_t count = slots[i].gradient.count;
+    updates.push_back({dense_view(context, parameters[i], count, "a parameter"), slots[i]});
+  }
+  optim::update<optim::Dense>(context, updates, settings);
+  for (auto& [original, copy] : reordered) torch::stable::copy_(original, copy);
+}
+
+Tensor decode_moments_op(const Tensor& moments, int64_t count, const std::string& name,
+                         bool amsgrad) {
+  const TorchContext context(moments);
+  const optim::States states = optim::parse_states(name);
+  void* buffer = moments_data(context, moments, states, count, amsgrad);
+  Tensor values = context.empty({optim::moment_count(amsgrad), count}, DType::kF32);
+  optim::decode_moments(context, states,
+                        {buffer, static_cast<float*>(values.data_ptr()), count, amsgrad});
+  return values;
+}
+
+Tensor encode_moments_op(const Tensor& values, const std::string& name) {
+  const TorchContext context(values);
+  const optim::States states = optim::parse_states(name);
+  require(values.dim() == 2 && (values.size(0) == 2 || values.size(0) == 3),
+          "the moments must be a matrix of two or three rows");
+  const bool amsgrad = values.size(0) == 3;
+  const int64_t count = values.size(1);
+  float* data = float_data(context, values, values.numel(), "the matrix of moments");
+  Tensor moments = context.empty({optim::state_bytes(states, count, amsgrad)}, DType::kByte);
+  torch::stable::zero_(moments);
+  optim::encode_moments(context, states, {moments.data_ptr(), data, count, amsgrad});
+  return moments;
+}
+
+void accumulate_gradient_op(const Tensor& data, const Tensor& scale, Tensor addend, double alpha,
+                            bool overwrite) {
+  const TorchContext context(data);
+  const int64_t count = data.numel();
+  make_contiguous(context, addend, "the addend");
+  optim::accumulate(
+      context, {.data = static_cast<F16*>(flat_data(context, data, DType::kF16, count, "the sum")),
+                .scale = float_data(context, scale, 1, "the scale"),
+                .addend = dense_view(context, addend, count, "the addend"),
+                .count = count,
+                .alpha = static_cast<float>(alpha),
+                .overwrite = overwrite});
+}
+
+}  // namespace
+
+optim::Dense dense_view(const TorchContext& context, const Tensor& tensor, int64_t count,
+                        const char* name) {
+  const DType dtype = float_dtype(tensor.scalar_type(), name);
+  return {flat_data(context, tensor, dtype, count, name), dtype};
+}
+
+std::vector<optim::Gradient> gradient_views(const TorchContext& context, Tensors& gradients,
+                                            const Tensors& scales) {
+  require(scales.empty() || scales.size() == gradients.size(),
+          "there must be one scale for each gradient, or none");
+  std::vector<optim::Gradient> views;
+  views.reserve(gradients.size());
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    make_contiguous(context, gradients[i], "a gradient");
+    const int64_t count = gradients[i].numel();
+    views.push_back({dense_view(context, gradients[i], count, "a gradient"),
+                     scales.empty() ? nullptr : float_data(context, scales[i], 1, "a scale"),
+                     count});
+  }
+  return views;
+}
+
+optim::Settings settings_of(const TorchContext& context, const Tensor& verdict,
+                            const OptionalTensor& device_lr, const std::vector<double>& numbers,
+                            const std::string& states, bool amsgrad, bool maximize) {
+  require(numbers.size() == 5, "the numbers must be lr, beta1, beta2, eps and weight_decay");
+  return {.lr = numbers[0],
+          .device_lr = optional_number(context, device_lr, "the learning rate"),
+          .beta1 = numbers[1],
+          .beta2 = numbers[2],
+          .eps = numbers[3],
+          .weight_decay = numbers[4],
+          .amsgrad = amsgrad,
+          .maximize = maximize,
+          .states = optim::parse_states(states),
+          .verdict = verdict_data(context, verdict)};
+}
+
+std::vector<optim::Slot> slot_views(const TorchContext& context,
+                                    const std::vector<optim::Gradient>& gradients,
+                                    const Tensors& moments, const Tensors& steps,
+                                    const std::vector<int64_t>& noise,
+                                    const optim::Settings& settings) {
+  const size_t count = gradients.size();
+  require(moments.size() == count && steps.size() == count && noise.size() == 2 * count,
+          "each gradient needs moments, a step count and two numbers for its noise");
+  const TorchContext host(torch::stable::Device(torch::headeronly::DeviceType::CPU));
+  std::vector<optim::Slot> slots;
+  slots.reserve(count);
+  for (size_t i = 0; i < count; ++i) {
+    const bool offloaded = context.device_type() != DeviceType::kCpu && moments[i].is_cpu();
+    slots.push_back({
+        .gradient = gradients[i],
+        .moments = moments_data(offloaded ? host : context, moments[i], settings.states,
+                                gradients[i].count, settings.amsgrad),
+        .step = wide_data<int64_t>(context, steps[i], ScalarType::Long, "a step count"),
+        .noise = {static_cast<uint64_t>(noise[2 * i]), static_cast<uint32_t>(noise[2 * i + 1])},
+        .offloaded = offloaded,
+    });
+  }
+  return slots;
+}
+
+STABLE_TORCH_LIBRARY_FRAGMENT(ottava, library) {
+  library.def("state_bytes(int count, str states, bool amsgrad) -> int");
+  library.def(
+      "add_squared_norm(Tensor(a!) total, Tensor[] gradients, Tensor[] scales, float weight) "
+      "-> ()");
+  library.def(
+      "judge_step(Tensor squared_norm, Tensor(a!)? skips, float max_norm, Tensor? loss_scale, "
+      "Tensor? overflow) -> Tensor");
+  library.def(
+      "adamw_update(Tensor(a!)[] parameters, Tensor[] gradients, Tensor[] scales, "
+      "Tensor(b!)[] moments, Tensor(c!)[] steps, int[] noise, Tensor verdict, Tensor? device_lr, "
+      "float[] numbers, str states, bool amsgrad, bool maximize) -> ()");
+  library.def("decode_moments(Tensor moments, int count, str states, bool amsgrad) -> Tensor");
+  library.def("encode_moments(Tensor values, str states) -> Tensor");
+  library.def(
+      "accumulate_gradient(Tensor(a!) data, Tensor(b!) scale, Tensor addend, float alpha, "
+      "bool overwrite) -> ()");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(ottava, CompositeExplicitAutograd, library) {
+  library.impl("state_bytes", TORCH_BOX(&state_bytes_op));
+  library.impl("add_squared_norm", TORCH_BOX(&add_squared_norm_op));
+  library.impl("judge_step", TORCH_BOX(&judge_step_op));
+  library.impl("adamw_update", TORCH_BOX(&adamw_update_op));
+  library.impl("decode_moments", TORCH_BOX(&decode_moments_op));
+  library.impl("encode_moments", TORCH_BOX(&encode_moments_op));
+  library.impl("accumulate_gradient", TORCH_BOX(&accumulate_gradient_op));
+}
+
+}  // namespace ottava::binding

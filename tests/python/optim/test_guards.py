@@ -1,0 +1,236 @@
+"""Clipping, skipped steps, loss scaling, stepping in backward, and refusals."""
+
+import copy
+import gc
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from ottava.optim import STATES, AdamW
+
+
+@pytest.fixture
+def model(device):
+    return nn.Sequential(nn.Linear(20, 300), nn.Tanh(), nn.Linear(300, 100)).to(device)
+
+
+def loss_of(model, step=0):
+    weight = model[0].weight
+    inputs = torch.randn(8, 20, generator=torch.Generator().manual_seed(step)).to(weight)
+    return model(inputs).square().sum()
+
+
+def snapshot(model, optimizer):
+    return copy.deepcopy((model.state_dict(), optimizer.state_dict()["state"]))
+
+
+def assert_equal(found, expected):
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("max_norm", [0.01, 1e6])
+def test_clipping_equals_torchs(model, max_norm):
+    twin = copy.deepcopy(model)
+    groups = [{"params": layer.parameters()} for layer in model]
+    # A large eps makes the update depend on the gradient's size.
+    ours = AdamW(groups, eps=0.1, states="fp32", max_grad_norm=max_norm)
+    theirs = torch.optim.AdamW(twin.parameters(), eps=0.1)
+    assert ours.grad_norm is None
+    for step in range(5):
+        for each in (model, twin):
+            each.zero_grad()
+            loss_of(each, step).backward()
+        norm = nn.utils.clip_grad_norm_(twin.parameters(), max_norm)
+        ours.step()
+        theirs.step()
+        torch.testing.assert_close(ours.grad_norm, norm, rtol=1e-5, atol=0)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=1e-6)
+
+
+def test_a_parameter_listed_twice_counts_once(device):
+    parameter = nn.Parameter(torch.zeros(4, device=device))
+    parameter.grad = torch.ones_like(parameter)
+    with pytest.warns(UserWarning, match="duplicate"):
+        optimizer = AdamW([parameter, parameter])
+    optimizer.step()
+    assert (optimizer.grad_norm, optimizer.state[parameter]["step"]) == (2, 1)
+
+
+@pytest.mark.parametrize("states", STATES)
+@pytest.mark.parametrize("poison", [torch.nan, -torch.inf, 1e30])
+def test_a_bad_gradient_skips_the_whole_step(model, states, poison):
+    optimizer = AdamW([{"params": layer.parameters()} for layer in model], states=states)
+    loss_of(model).backward()
+    optimizer.step()
+    before = snapshot(model, optimizer)
+    model[2].weight.grad[-1, -1] = poison
+    optimizer.step()
+    assert_equal(snapshot(model, optimizer), before)
+    assert optimizer.skipped_steps == 1
+
+    model[2].weight.grad[-1, -1] = 0
+    optimizer.step()
+    assert (optimizer.skipped_steps, optimizer.state[model[0].bias]["step"]) == (1, 2)
+
+
+def test_a_run_that_keeps_skipping_is_told(device):
+    parameter = nn.Parameter(torch.zeros(4, device=device))
+    optimizer = AdamW([parameter])
+
+    def skip(steps):
+        for value in [0.0] + [torch.nan] * steps:
+            parameter.grad = torch.full_like(parameter, value)
+            optimizer.step()
+            assert optimizer.skipped_steps >= 0  # waits for the device
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        skip(9)
+        skip(9)
+    with pytest.warns(RuntimeWarning, match="skipped 10 steps in a row"):
+        skip(12)
+
+
+@pytest.mark.parametrize("grads", [None, "fp16"])
+@pytest.mark.parametrize("unscale_first", [False, True])
+def test_grad_scaler(model, device, grads, unscale_first):
+    twin = copy.deepcopy(model)
+    options = {"eps": 0.1, "grads": grads, "max_grad_norm": 5.0}
+    scaled, plain = AdamW(model.parameters(), **options), AdamW(twin.parameters(), **options)
+    scaler = torch.amp.GradScaler(device.type, init_scale=1024.0)
+    for factor in (1.0, torch.inf, 1.0):
+        scaled.zero_grad()
+        scaler.scale(loss_of(model) * factor).backward()
+        if unscale_first:
+            scaler.unscale_(scaled)
+        scaler.step(scaled)
+        scaler.update()
+    for _ in range(2):
+        plain.zero_grad()
+        loss_of(twin).backward()
+        plain.step()
+    assert (scaler.get_scale(), scaled.skipped_steps) == (512, 1)
+    assert_equal(scaled.grad_norm, plain.grad_norm)
+    assert_equal(snapshot(model, scaled), snapshot(twin, plain))
+
+
+@pytest.mark.parametrize("options", [{"step_in_backward": True}, {"offload": True}], ids=str)
+def test_options_that_save_memory_change_no_result(model, options):
+    twin = copy.deepcopy(model.bfloat16())
+    saving, plain = AdamW(model.parameters(), **options), AdamW(twin.parameters())
+    for step in range(3):
+        loss_of(model, step).backward()
+        freed = [parameter.grad is None for parameter in model.parameters()]
+        loss_of(twin, step).backward()
+        for optimizer in (saving, plain):
+            optimizer.step()
+            optimizer.zero_grad()
+    assert freed == ["step_in_backward" in options] * 4
+    assert saving.state[model[0].bias]["moments"].is_cpu or "offload" not in options
+    torch.testing.assert_close(saving.grad_norm, plain.grad_norm)
+    torch.testing.assert_close(
+        snapshot(model, saving), snapshot(twin, plain), rtol=0, atol=0, check_device=False
+    )
+
+
+def test_stepping_in_backward_under_activation_checkpointing(model, device):
+    twin = copy.deepcopy(model)
+    optimizers = AdamW(model.parameters(), step_in_backward=True), AdamW(twin.parameters())
+    inputs = torch.randn(8, 20, device=device)
+    for each, optimizer in zip((model, twin), optimizers, strict=True):
+        checkpoint(each, inputs, use_reentrant=False).sum().backward()
+        optimizer.step()
+    assert_equal(model.state_dict(), twin.state_dict())
+
+
+def test_stepping_in_backward_refuses_what_it_cannot_honour(model, device):
+    for options in ({"max_grad_norm": 1.0}, {"grads": "fp16"}):
+        with pytest.raises(ValueError, match="step_in_backward"):
+            AdamW(model.parameters(), step_in_backward=True, **options)
+    optimizer = AdamW(model.parameters(), step_in_backward=True)
+    loss_of(model).backward()
+    before = snapshot(model, optimizer)
+    with pytest.raises(RuntimeError, match="cannot accumulate"):
+        loss_of(model).backward()
+    assert_equal(snapshot(model, optimizer), before)
+
+    scaler = torch.amp.GradScaler(device.type)
+    scaler.scale(torch.ones((), device=device))
+    model.zero_grad()
+    with pytest.raises(RuntimeError, match="GradScaler"):
+        scaler.step(optimizer)
+
+
+def test_stepping_in_backward_spares_a_parameter_with_a_bad_gradient(model):
+    optimizer = AdamW(model.parameters(), step_in_backward=True)
+    before = snapshot(model, optimizer)
+    (loss_of(model) * torch.nan).backward()
+    optimizer.step()
+    assert_equal(snapshot(model, optimizer), before)
+    assert optimizer.skipped_steps == 1
+
+
+@pytest.mark.parametrize("replaced", [False, True])
+def test_a_former_optimizer_stops_stepping_in_backward(model, replaced):
+    optimizers = [AdamW(model.parameters(), step_in_backward=True)]
+    if replaced:
+        optimizers.append(AdamW(model.parameters()))
+    else:
+        optimizers.clear()
+        gc.collect()
+    before = copy.deepcopy(model.state_dict())
+    loss_of(model).backward()
+    assert_equal(model.state_dict(), before)
+
+
+def test_a_model_that_is_moved_or_unfrozen_later(device):
+    model = nn.Sequential(nn.Linear(20, 8, device="meta"))
+    model[0].bias.requires_grad_(False)
+    optimizer = AdamW(model.parameters())
+    assert list(optimizer.state) == [model[0].weight]
+    for parameter in model.parameters():
+        real = torch.ones(parameter.shape, dtype=torch.bfloat16, device=device)
+        torch.utils.swap_tensors(parameter, nn.Parameter(real))
+    loss_of(model).backward()
+    optimizer.step()
+    assert [optimizer.state[p]["step"] for p in model.parameters()] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"lr": -1.0},
+        {"lr": torch.ones(2)},
+        {"betas": (0.9, 1.0)},
+        {"betas": 0.9},
+        {"eps": torch.nan},
+        {"weight_decay": "0.1"},
+        {"states": "int8"},
+        {"grads": "bf16"},
+        {"max_grad_norm": 0},
+        {"differentiable": True},
+    ],
+    ids=str,
+)
+def test_bad_options_are_named(model, options):
+    (name,) = options
+    with pytest.raises(ValueError, match=name):
+        AdamW(model.parameters(), **options)
+    optimizer = AdamW(model[0].parameters())
+    with pytest.raises(ValueError, match=name):
+        optimizer.add_param_group({"params": model[2].parameters(), **options})
+    assert len(optimizer.param_groups) == 1
+
+
+def test_what_cannot_be_optimised_is_refused(model, device):
+    with pytest.raises(ValueError, match="max_grad_norm must be the same"):
+        AdamW([{"params": model[i].parameters(), "max_grad_norm": i + 1} for i in (0, 2)])
+    with pytest.raises(TypeError, match="float64"):
+        AdamW(model.double().parameters())
+    table = nn.Embedding(4, 4, sparse=True, device=device)
+    table(torch.tensor([1], device=device)).sum().backward()
+    with pytest.raises(ValueError, match="gradient must be dense"):
+        AdamW(table.parameters()).step()
