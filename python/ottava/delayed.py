@@ -13,7 +13,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ottava._ops import ops
 
-_watches: "weakref.WeakSet[Watch]" = weakref.WeakSet()
+# In the order of their making, which is the order of their collectives on every rank.
+_watches: "weakref.WeakKeyDictionary[Watch, None]" = weakref.WeakKeyDictionary()
 _watches_lock = Lock()
 
 
@@ -25,7 +26,7 @@ class Watch:
         self.group: dist.ProcessGroup | None = None
         with _watches_lock:
             _hook_optimizers()
-            _watches.add(self)
+            _watches[self] = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Watch, (self.module(),)  # a copy of the module gets a watch of its own
@@ -86,7 +87,8 @@ def _advance(layers: Iterable[Any]) -> None:
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     with _watches_lock:
         watches = list(_watches)
-    if not watches:
+    # ZeroRedundancyOptimizer ends the step itself, after the optimizer inside it.
+    if not watches or getattr(optimizer, "_steps_a_partition", False):
         return
     stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
     due: dict[Any, None] = {}
