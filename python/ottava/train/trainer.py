@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 import ottava
 from ottava.cli import UsageError
+from ottava.optim import AdamW
 from ottava.train.model import ByteModel
 from ottava.train.settings import NO_RECIPE, Settings
 
@@ -37,7 +38,7 @@ def build_optimizer(model: nn.Module, settings: Settings) -> torch.optim.Optimiz
     exact_weights = settings.weights != "packed" and settings.dtype != "bfloat16"
     if exact_weights and settings.quant_states == "fp32" and settings.quant_grads is None:
         return torch.optim.AdamW(groups, settings.lr, BETAS, fused=True)
-    return ottava.optim.AdamW(
+    return AdamW(
         groups,
         settings.lr,
         BETAS,

@@ -38,6 +38,7 @@ def without_validation(records):
         "--recipe none",
         "--recipe delayed --accumulate 2",
         "--recipe mxfp8 --compare",
+        "--weights cached --quant-states hif8 --quant-grads --accumulate 2",
     ],
 )
 def test_a_resumed_run_equals_an_unbroken_one(flags, train, tmp_path):

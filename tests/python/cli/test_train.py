@@ -26,6 +26,28 @@ def test_every_recipe_learns_and_tracks_its_twin(train, recipe, device):
     assert last["validation_loss"] == pytest.approx(last["twin_validation_loss"], rel=0.03)
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--quant-states FP8",
+        "--quant-states hif8",
+        "--quant-states mxfp8",
+        "--quant-grads",
+        "--dtype bfloat16",
+    ],
+)
+def test_each_saving_takes_effect_and_tracks_the_run_without_it(flags, train, device):
+    common = ("--device", device, "--steps", 30, "--lr", 0.01, "--accumulate", 2)
+    lean, plain = train(*common, *flags.split()), train(*common)
+    assert losses(lean) != losses(plain)
+    assert lean[-1]["validation_loss"] == pytest.approx(plain[-1]["validation_loss"], rel=0.03)
+
+
+def test_cached_weights_change_no_result(train):
+    common = ("--device", "cpu", "--accumulate", 2)
+    assert train(*common, "--weights", "cached") == train(*common)
+
+
 def test_the_twin_is_the_plain_high_precision_run(train):
     cpu = ("--device", "cpu")
     compared = train(*cpu, "--compare", "--recipe", "rowwise")
