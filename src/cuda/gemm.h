@@ -22,7 +22,7 @@ struct GemmMatrix {
   bool transposed = false;
   ScaleMode scale_mode = ScaleMode::kNone;
 
-  auto operator<=>(const GemmMatrix&) const = default;
+  auto operator<=>(const GemmMatrix&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 
 /// All that the choice of an algorithm depends on.
@@ -34,7 +34,7 @@ struct GemmShape {
   bool fast_accumulation = false;
   bool device_scalars = false;  ///< whether alpha and beta are in device memory
 
-  auto operator<=>(const GemmShape&) const = default;
+  auto operator<=>(const GemmShape&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 
 struct Gemm {

@@ -127,7 +127,7 @@ inline cudaError_t cudaStreamSynchronize(cudaStream_t /*stream*/) { return cudaS
 template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
                                Arguments&&... arguments) {
-  static_assert((sizeof(Parameters) + ... + 0) <= 32764, "a kernel's arguments are too large");
+  static_assert(sizeof(std::tuple<Parameters...>) <= 32764, "a kernel's arguments are too large");
   static_assert((std::is_trivially_copyable_v<Parameters> && ...), "arguments travel as bytes");
   if (config->gridDim.x == 0 || config->blockDim.x == 0 || config->blockDim.x > 1024) {
     return cudaErrorInvalidConfiguration;
