@@ -57,6 +57,11 @@ def _draw(axes: Axes, names: list[str], parts: tuple[str, ...], points: Iterable
         if spots:
             x, y = zip(*spots, strict=True)
             axes.scatter(x, y, s=22, color=COLOURS[i], marker=_MARKERS[i], label=part, zorder=2)
+    plain_grid(axes)
+
+
+def plain_grid(axes: Axes) -> None:
+    """Replaces the frame and the ticks with a faint grid."""
     axes.grid(color="#e5e5e5")
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)

@@ -1,0 +1,119 @@
+"""Short runs that between them reach every kernel. Each raises if a result is wrong."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import product
+
+import torch
+from torch import Tensor, nn
+from torch.testing import assert_close
+
+import ottava
+from ottava._ops import FLOAT_DTYPES
+from ottava.checking.session import check
+from ottava.experts import GroupedLinear
+from ottava.optim import AdamW
+from ottava.weights.modes import MODES
+
+Probe = Callable[[torch.device], None]
+
+# Tokens, inputs and outputs: one with partial blocks on every side, and one with none.
+_SHAPES = ((131, 200, 73), (256, 128, 256))
+
+_assert_equal = partial(assert_close, rtol=0, atol=0, check_device=False)
+
+
+def _values(rows: int, cols: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Rows of unlike sizes, so that blocks have unlike scales."""
+    return (torch.randn(rows, cols) * torch.rand(rows, 1)).to(device, dtype)
+
+
+def _checked_pass(model: nn.Module, x: Tensor, *arguments: Tensor) -> tuple[Tensor, ...]:
+    x = x.detach().requires_grad_()
+    with check(model):
+        y = model(x, *arguments)
+        return y.detach(), *torch.autograd.grad(y, (x, *model.parameters()), y.detach().flip(0))
+
+
+def _layers(recipe: str, device: torch.device) -> None:
+    for (tokens, inputs, outputs), dtype in product(_SHAPES, FLOAT_DTYPES):
+        layer = ottava.Linear(inputs, outputs, device=device, dtype=dtype, recipe=recipe)
+        x = _values(tokens, inputs, device, dtype)
+        _checked_pass(layer, x)
+        if layer.scale_state is not None:
+            ottava.sync_scales(layer)
+            _assert_equal(layer.scale_state[0, 1], x.abs().max().float())
+            _checked_pass(layer, x.t().contiguous().t() / 2)
+
+
+def _decoding(device: torch.device) -> None:
+    codes = torch.arange(256, dtype=torch.uint8).repeat(3, 1)
+    scales = torch.tensor([[1.0], [0.3], [2.0**-20]])
+    for format, dtype in product(("e4m3", "e5m2", "hif8"), FLOAT_DTYPES):
+        host = ottava.Float8Tensor(codes, scales, format, (1, -1))
+        if format == "hif8":  # torch has no dtype for it, but it must encode back to its codes
+            values = host.dequantize()
+            _assert_equal(ottava.quantize(values[0].to(device), format, scale=1).codes, codes[0])
+        else:
+            values = host.as_float8().float() * scales
+        _assert_equal(host.to(device).dequantize(dtype), values.to(dtype), equal_nan=True)
+
+
+def _experts(device: torch.device) -> None:
+    ends = torch.tensor([0, 1, 34, 128])
+    for recipe in ottava.RECIPES:
+        layer = GroupedLinear(len(ends), 128, 64, device, torch.bfloat16, recipe=recipe)
+        _checked_pass(layer, _values(128, 128, device, torch.bfloat16), ends)
+
+
+def _held_weights(mode: str, device: torch.device) -> None:
+    for recipe in ottava.RECIPES:
+        layer = ottava.convert(nn.Linear(200, 73, device=device), recipe, weights=mode)
+        x = _values(40, 200, device, torch.float32)
+        for _ in range(2):
+            with torch.no_grad():
+                layer.weight.mul_(3)
+            y, dx, *_ = _checked_pass(layer, x)
+            _assert_equal(_checked_pass(layer, x)[:2], (y, dx))
+            exact = nn.functional.linear(x, layer.weight.detach().clone(), layer.bias)
+            _assert_near(y, exact, 0.06)
+
+
+def _optimizer(states: str, device: torch.device) -> None:
+    start = torch.randn(67, 300)
+    gradients = [_values(67, 300, start.device, torch.float32) for _ in range(6)]
+
+    def movement(make: Callable[..., torch.optim.Optimizer], where: torch.device) -> Tensor:
+        weight = nn.Parameter(start.to(where, copy=True))
+        optimizer = make([weight], lr=0.01)
+        for i, gradient in enumerate(gradients):
+            (weight * gradient.to(where)).sum().backward()
+            if i % 2:
+                optimizer.step()
+                optimizer.zero_grad()
+        return weight.detach().cpu() - start
+
+    expected = movement(torch.optim.AdamW, start.device)
+    for grads in (None, "fp16"):
+        ours = partial(AdamW, states=states, grads=grads)
+        moved = movement(ours, device)
+        _assert_equal(moved, movement(ours, start.device))
+        _assert_near(moved, expected, 0.06 if states != "fp32" else 0.01 if grads else 1e-4)
+
+
+def _assert_near(actual: Tensor, expected: Tensor, tolerance: float) -> None:
+    error = float((actual.cpu() - expected.cpu()).detach().norm() / expected.detach().norm())
+    if not error <= tolerance:
+        raise AssertionError(f"the relative error is {error:.2g}, past {tolerance}")
+
+
+PROBES: dict[str, Probe] = {
+    **{f"casts and products, {recipe}": partial(_layers, recipe) for recipe in ottava.RECIPES},
+    "decoding": _decoding,
+    "grouped products": _experts,
+    **{f"{mode} weights": partial(_held_weights, mode) for mode in MODES if mode != "plain"},
+    **{
+        f"AdamW, {states} moments": partial(_optimizer, states)
+        for states in ("fp8", "hif8", "mxfp8", "fp32")
+    },
+}
