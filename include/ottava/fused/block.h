@@ -1,0 +1,40 @@
+// Layers that run together: an input is cast once, amaxes come from the kernels that produce the
+// values, and backward recomputes the output of a norm or a gate instead of keeping it.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "ottava/fused/activation.h"
+#include "ottava/fused/norm.h"
+#include "ottava/linear.h"
+
+namespace ottava::fused {
+
+/// Whether a producer's amaxes spare this cast a read: one in all, or one for each row.
+bool wants_amax(const std::optional<CastSpec>& spec);
+
+/// What backward has of the input X that some layers share.
+struct SavedInput {
+  Operand input_t;  ///< X^T, cast or not; with a norm, the transpose of the norm's input
+  std::optional<Norm> norm;
+  DType dtype = DType::kF32;  ///< of the norm's output
+};
+
+/// The backward pass of layers that share an input, after linear_forward on them. Their `input_t`
+/// comes from `saved`, and their dX is summed into the first one's `grad_input`.
+void projections_backward(const Context& context, const Recipe& recipe,
+                          std::span<const LinearBackward> layers, const SavedInput& saved);
+
+/// down(activation(gate(X)) * up(X)). `layers` are gate, up and down; or one layer whose outputs
+/// are gate's and then up's, and down. Down's `input` is made here. Backward needs the others'
+/// outputs.
+void gated_mlp_forward(const Context& context, const Recipe& recipe, Activation activation,
+                       std::span<const LinearForward> layers);
+
+/// Only down has a `grad_output`; `projected` holds the other layers' outputs.
+void gated_mlp_backward(const Context& context, const Recipe& recipe, Activation activation,
+                        std::span<const LinearBackward> layers, std::span<const Matrix> projected,
+                        const SavedInput& saved);
+
+}  // namespace ottava::fused

@@ -1,0 +1,52 @@
+// The jobs between a block's products, under the contract of ottava/jobs.h. Their matrices are not
+// empty and have contiguous rows. Every result is the same on every device, bit for bit.
+#pragma once
+
+#include "ottava/fused/activation.h"
+#include "ottava/fused/norm.h"
+
+namespace ottava::fused {
+
+/// A result, and the amaxes that it raises, so that its cast need not read it twice.
+struct Measured {
+  Matrix values;
+  Matrix amax;         ///< fp32: one for the whole, or a column with one for each row; or absent
+  Matrix column_amax;  ///< a contiguous row of fp32, or absent
+};
+
+/// A norm sums a row in this many slots, column c in slot c % kSumSlots, from left to right. It
+/// then adds neighbouring slots in pairs until one is left.
+inline constexpr int kSumSlots = 2048;
+
+struct NormJob {
+  static constexpr const char* kName = "rms norm";
+  Norm norm;
+  Matrix input;
+  Measured output;  ///< without column amaxes
+};
+
+struct NormBackwardJob {
+  static constexpr const char* kName = "rms norm backward";
+  static constexpr int kBandRows = 16;
+  Norm norm;
+  Matrix input;
+  Matrix grad_output;
+  Matrix grad_input;  ///< of the input's dtype, or absent
+  Matrix band_sums;   ///< fp32, or absent: the weight's gradient from each band of rows, top down
+};
+
+/// hidden = activation(gate) * up. All matrices have one shape and dtype.
+struct GateJob {
+  static constexpr const char* kName = "gate";
+  Activation activation;
+  Matrix gate;
+  Matrix up;
+  Measured hidden;
+  /// With these two the job runs backward. `hidden` then starts as its own gradient, and is
+  /// overwritten only if `recompute`.
+  Measured grad_gate;
+  Measured grad_up;
+  bool recompute = true;
+};
+
+}  // namespace ottava::fused

@@ -1,0 +1,227 @@
+// A norm, and layers that run together, forward and backward.
+#include <torch/csrc/stable/ops.h>
+
+#include "ottava/error.h"
+#include "ottava/fused/block.h"
+#include "views.h"
+
+namespace ottava::binding {
+namespace {
+
+using Tensors = std::vector<Tensor>;
+using OptionalTensors = std::vector<OptionalTensor>;
+
+fused::Activation parse_activation(const std::string& name) {
+  if (name == "silu") return fused::kSilu;
+  require(name == "gelu_tanh", "unknown activation '", name, "'; choose silu or gelu_tanh");
+  return fused::kGeluTanh;
+}
+
+fused::Norm norm_of(const TorchContext& context, const OptionalTensor& weight, double epsilon,
+                    double offset) {
+  return {optional_view(context, weight, "the norm's weight"), static_cast<float>(epsilon),
+          static_cast<float>(offset)};
+}
+
+Matrix tokens_view(const TorchContext& context, Tensor& tensor, const char* name) {
+  require(tensor.dim() > 0, name, " needs at least one axis");
+  return rows_view(context, tensor, name);
+}
+
+// A new tensor with the leading axes of `like`, which make `rows` rows.
+struct Result {
+  Result(const TorchContext& context, const Tensor& like, int64_t rows, int64_t cols, DType dtype)
+      : tensor(context.empty(with_last_size(like, cols), dtype)),
+        view(Matrix::dense(tensor.data_ptr(), dtype, rows, cols)) {}
+
+  Tensor tensor;
+  Matrix view;
+};
+
+// Returns the output, and the amaxes that spare its cast under `recipe` a read, if any do.
+std::tuple<Tensor, Tensor> norm_forward(Tensor input, const OptionalTensor& weight, double epsilon,
+                                        double offset, ScalarType dtype,
+                                        const std::optional<std::string>& recipe) {
+  const TorchContext context(input);
+  const Matrix x = tokens_view(context, input, "the input");
+  const std::optional<CastSpec> spec = recipe ? parse_recipe(*recipe).input : std::nullopt;
+  const int64_t count =
+      spec && fused::wants_amax(spec) ? Block::count(spec->block.rows, x.rows) : 0;
+  const Result output(context, input, x.rows, x.cols, float_dtype(dtype, "dtype"));
+  Tensor amax = context.empty({count, 1}, DType::kF32);
+  fused::rms_norm(context, norm_of(context, weight, epsilon, offset), x, output.view,
+                  Matrix::dense(amax.data_ptr(), DType::kF32, count, 1));
+  return {output.tensor, amax};
+}
+
+// A gradient that is not asked for is empty.
+std::tuple<Tensor, Tensor> norm_backward(Tensor grad_output, Tensor input,
+                                         const OptionalTensor& weight, double epsilon,
+                                         double offset, bool of_input, bool of_weight) {
+  const TorchContext context(input);
+  const Matrix x = tokens_view(context, input, "the input");
+  const fused::Norm norm = norm_of(context, weight, epsilon, offset);
+  require(!of_weight || weight.has_value(), "this norm has no weight to take the gradient of");
+  const Result dx(context, input, x.rows, of_input ? x.cols : 0, x.dtype);
+  Tensor dw = context.empty({of_weight ? x.cols : 0}, norm.weight.dtype);
+  fused::rms_norm_backward(context, norm, x,
+                           tokens_view(context, grad_output, "the output gradient"), dx.view,
+                           matrix_view(context, dw, "the weight's gradient"));
+  return {dx.tensor, dw};
+}
+
+Matrix state_view(const TorchContext& context, const Tensors& states, size_t layer) {
+  return layer < states.size() ? float_view(context, states[layer], "a scale state") : Matrix{};
+}
+
+// The layers share the input. With an activation they form a gated MLP, and the last is down.
+// Returns each layer's output, X^T as an operand buffer, and each layer's amaxes for backward.
+std::tuple<Tensors, Tensor, Tensors> forward(
+    Tensor input, const OptionalTensor& input_amax, const Tensors& weights,
+    const OptionalTensors& weight_scales, const OptionalTensors& biases, const Tensors& states,
+    const std::string& text, const std::vector<int64_t>& out_features,
+    const std::optional<std::string>& activation, ScalarType dtype, bool save_input) {
+  const TorchContext context(input);
+  const Recipe recipe = parse_recipe(text);
+  const size_t count = weights.size();
+  require(count > 0 && weight_scales.size() == count && biases.size() == count &&
+              out_features.size() == count,
+          "each of one or more layers needs an entry in every list");
+  const Matrix x = tokens_view(context, input, "the input");
+
+  std::vector<LinearForward> layers(count);
+  Tensors outputs;
+  Tensors amaxes;
+  for (size_t i = 0; i < count; ++i) {
+    const bool down = activation && i > 0 && i + 1 == count;
+    const int64_t features = down ? out_features[0] / (count == 2 ? 2 : 1) : x.cols;
+    LinearForward& layer = layers[i];
+    layer.weight = operand_of(context, weights[i], weight_scales[i], out_features[i], features,
+                              recipe.weight, "the weight for this input");
+    layer.bias = optional_view(context, biases[i], "the bias");
+    layer.state = state_view(context, states, i);
+    layer.index = i;
+    const Result output(context, input, x.rows, out_features[i], float_dtype(dtype, "dtype"));
+    layer.output = output.view;
+    outputs.push_back(output.tensor);
+    amaxes.push_back(context.empty({saved_amax_count(recipe, layer.weight.is_fp8)}, DType::kF32));
+    layer.saved_amax = floats(context, amaxes.back());
+  }
+
+  require(!save_input || saves_fp8_input(recipe), "this recipe saves no FP8 input");
+  const CastSpec spec = recipe.input.value_or(CastSpec{});
+  Tensor saved =
+      context.empty({save_input ? operand_bytes(x.cols, x.rows, spec) : 0}, DType::kByte);
+  layers[0].input = x;
+  layers[0].input_amax = optional_view(context, input_amax, "the input's amax");
+  if (save_input) layers[0].saved_input = operand_view(saved.data_ptr(), x.cols, x.rows, spec);
+
+  if (activation) {
+    fused::gated_mlp_forward(context, recipe, parse_activation(*activation), layers);
+  } else {
+    linear_forward(context, recipe, layers);
+  }
+  return {outputs, saved, amaxes};
+}
+
+// Absent for a tensor without elements, which asks for no gradient.
+Matrix gradient_view(const TorchContext& context, const Tensor& tensor, int64_t rows,
+                     int64_t cols) {
+  if (tensor.numel() == 0) return {};
+  const Matrix view = float_view(context, tensor, "a gradient");
+  require(view.rows == rows && view.cols == cols && tensor.is_contiguous(),
+          "a gradient must be contiguous, of shape (", rows, ", ", cols, ")");
+  return view;
+}
+
+// `signals` has a tensor for each layer: its output's gradient, or for gate and up the output.
+// `input` and `weights` are as for linear_backward; with an `epsilon`, X is the norm of `input`.
+// Returns dX, which has no columns unless `of_input`, and fills the other gradients.
+Tensor backward(Tensors signals, OptionalTensor input, const OptionalTensor& norm_weight,
+                std::optional<double> epsilon, double offset, OptionalTensors weights,
+                const OptionalTensors& weight_scales, const Tensors& amaxes, const Tensors& states,
+                const std::string& text, const std::optional<std::string>& activation,
+                int64_t in_features, ScalarType input_dtype, bool of_input,
+                const Tensors& grad_weights, const Tensors& grad_biases) {
+  const size_t count = signals.size();
+  require(count > 0 && weights.size() == count && weight_scales.size() == count &&
+              amaxes.size() == count && grad_weights.size() == count && grad_biases.size() == count,
+          "each of one or more layers needs an entry in every list");
+  const TorchContext context(signals[0]);
+  const Recipe recipe = parse_recipe(text);
+
+  std::vector<LinearBackward> layers(count);
+  std::vector<Matrix> views;
+  bool wants_input = false;
+  bool wants_any = of_input;
+  for (size_t i = 0; i < count; ++i) {
+    const Matrix dy = views.emplace_back(tokens_view(context, signals[i], "an output gradient"));
+    require(dy.rows == views[0].rows, "the layers' gradients must have one number of tokens");
+    const bool down = activation && i > 0 && i + 1 == count;
+    const int64_t features = down ? views[0].cols / (count == 2 ? 2 : 1) : in_features;
+    LinearBackward& layer = layers[i];
+    layer = {.grad_output = dy,
+             .state = state_view(context, states, i),
+             .saved_amax = floats(context, amaxes[i]),
+             .grad_weight = gradient_view(context, grad_weights[i], dy.cols, features),
+             .grad_bias = gradient_view(context, grad_biases[i], 1, dy.cols)};
+    layer.index = i;
+    if (down ? wants_any : of_input) {
+      OptionalTensor& weight = weights[i];
+      if (!weight) refuse("the input's gradient needs the weight");
+      layer.weight_t = transposed_operand(context, *weight, weight_scales[i], dy.cols, features,
+                                          recipe.weight, "the weight");
+    }
+    wants_input = wants_input || (!down && layer.grad_weight);
+    wants_any = wants_any || layer.grad_weight || layer.grad_bias;
+  }
+
+  const int64_t tokens = views[0].rows;
+  fused::SavedInput saved{.dtype = float_dtype(input_dtype, "the input's dtype")};
+  if (wants_input) {
+    if (!input) refuse("a weight's gradient needs the input");
+    saved.input_t =
+        transposed_operand(context, *input, {}, tokens, in_features, recipe.input, "the input");
+    if (epsilon) saved.norm = norm_of(context, norm_weight, *epsilon, offset);
+  }
+  const Result grad_input(context, signals[0], tokens, of_input ? in_features : 0, saved.dtype);
+  layers[0].grad_input = grad_input.view;
+
+  if (activation) {
+    fused::gated_mlp_backward(context, recipe, parse_activation(*activation), layers,
+                              std::span(views).first(count - 1), saved);
+  } else {
+    fused::projections_backward(context, recipe, layers, saved);
+  }
+  return grad_input.tensor;
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(ottava, library) {
+  library.def(
+      "rms_norm_forward(Tensor input, Tensor? weight, float epsilon, float offset, "
+      "ScalarType dtype, str? recipe) -> (Tensor, Tensor)");
+  library.def(
+      "rms_norm_backward(Tensor grad_output, Tensor input, Tensor? weight, float epsilon, "
+      "float offset, bool of_input, bool of_weight) -> (Tensor, Tensor)");
+  library.def(
+      "fused_forward(Tensor input, Tensor? input_amax, Tensor[] weights, Tensor?[] weight_scales, "
+      "Tensor?[] biases, Tensor[] states, str recipe, SymInt[] out_features, str? activation, "
+      "ScalarType dtype, bool save_input) -> (Tensor[], Tensor, Tensor[])");
+  library.def(
+      "fused_backward(Tensor[] signals, Tensor? input, Tensor? norm_weight, float? epsilon, "
+      "float offset, Tensor?[] weights, Tensor?[] weight_scales, Tensor[] amaxes, "
+      "Tensor(a!)[] states, str recipe, str? activation, SymInt in_features, "
+      "ScalarType input_dtype, bool of_input, Tensor(b!)[] grad_weights, "
+      "Tensor(c!)[] grad_biases) -> Tensor");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(ottava, CompositeExplicitAutograd, library) {
+  library.impl("rms_norm_forward", TORCH_BOX(&norm_forward));
+  library.impl("rms_norm_backward", TORCH_BOX(&norm_backward));
+  library.impl("fused_forward", TORCH_BOX(&forward));
+  library.impl("fused_backward", TORCH_BOX(&backward));
+}
+
+}  // namespace ottava::binding
