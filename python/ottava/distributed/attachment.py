@@ -1,27 +1,96 @@
 """attach: tells a model and its optimizer which ranks they work with."""
 
-import torch
+from collections.abc import Mapping
+from typing import Any
+
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ottava import delayed
 from ottava.distributed import fsdp
+from ottava.distributed.checkpoint import plain_name
 from ottava.distributed.collectives import as_group
+from ottava.distributed.gradients import reduce_in_fp16
+from ottava.distributed.optimizer import inner_optimizer, ranks_of, tie, uses_fp16
+from ottava.layer import STATE_KEY
+from ottava.optim import AdamW
 
 GATHER_MODES = ("on-demand", "all")
+
+AnyGroup = dist.ProcessGroup | dist.DeviceMesh
 
 
 def attach(
     model: nn.Module,
-    optimizer: torch.optim.Optimizer | None = None,
-    group: dist.ProcessGroup | dist.DeviceMesh | None = None,
+    optimizer: Optimizer | None = None,
+    group: AnyGroup | None = None,
     *,
     gather: str = "on-demand",
+    stages: AnyGroup | None = None,
+    summed: Mapping[Tensor, AnyGroup] | None = None,
 ) -> None:
-    """Call it on every rank, after DDP, `fully_shard` and `parallelize_module`."""
+    """Sets up the collectives that a model and its optimizer cannot find for themselves.
+
+    Call it on every rank, after DDP, `parallelize_module` and `fully_shard`.
+
+    Args:
+        model: the outermost module. Under FSDP2, each of its forward passes then agrees on the
+            scales of all its weights in one collective.
+        optimizer: with `grads="fp16"`, DDP and FSDP2 then send gradients in fp16.
+        group: the ranks that run these same layers; by default all. Delayed scaling takes the
+            largest of their amaxes, in one all-reduce a step.
+        gather: "on-demand" makes FSDP2 gather the FP8 layout that each pass needs, and "all"
+            both layouts at once.
+        stages: this rank's pipeline. The gradient norm and the decision to skip cover it.
+        summed: parameters whose gradient the step first sums over a group, such as an embedding
+            that two stages hold.
+    """
     if not isinstance(model, nn.Module):
         raise TypeError(f"attach takes an nn.Module, not {type(model).__name__}")
+    if not isinstance(optimizer, Optimizer | None):
+        raise TypeError(f"optimizer must be a torch Optimizer, not {type(optimizer).__name__}")
     if gather not in GATHER_MODES:
         raise ValueError(f"gather must be one of {GATHER_MODES}, not {gather!r}")
-    delayed.watch(model).group = as_group(group)
+    peers = as_group(group)
+    pipeline = None if stages is None else as_group(stages)
+    if pipeline and set(dist.get_process_group_ranks(pipeline)) & _others(peers):
+        raise ValueError("group must hold only the ranks of this pipeline stage")
+    if pipeline or summed:
+        _span_stages(optimizer, pipeline, summed or {})
+
+    delayed.watch(model).group = peers
     fsdp.plan_gathers(model, gather == "all")
+    if all(
+        getattr(h, "hook", h) is not _find_scales for h in model._load_state_dict_pre_hooks.values()
+    ):
+        model.register_load_state_dict_pre_hook(_find_scales)
+    if optimizer and ranks_of(optimizer) and uses_fp16(inner_optimizer(optimizer).param_groups):
+        reduce_in_fp16(model)
+
+
+def _others(group: dist.ProcessGroup) -> set[int]:
+    return set(dist.get_process_group_ranks(group)) - {dist.get_rank()}
+
+
+def _span_stages(
+    optimizer: Optimizer | None, stages: dist.ProcessGroup | None, summed: Mapping[Tensor, AnyGroup]
+) -> None:
+    inner, ranks = optimizer and inner_optimizer(optimizer), optimizer and ranks_of(optimizer)
+    if not (optimizer and ranks and isinstance(inner, AdamW)):
+        raise TypeError("stages and summed need an ottava.optim.AdamW")
+    stepped = {id(p) for options in optimizer.param_groups for p in options["params"]}
+    if not stepped.issuperset(map(id, summed)):
+        raise ValueError("summed names a parameter that the optimizer does not have")
+    groups = {parameter: as_group(group) for parameter, group in summed.items()}
+    ranks.stages = stages
+    tie(inner, ranks, groups)
+
+
+def _find_scales(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """torch's set_state_dict puts the prefixes of wrappers back on parameters and buffers only."""
+    for name, module in model.named_modules():
+        key = f"{name}.{STATE_KEY}".lstrip(".")
+        bare = prefix + plain_name(model, key)
+        if vars(module).get("scale_state") is not None and bare in state:
+            state[prefix + key] = state.pop(bare)

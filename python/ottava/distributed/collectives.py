@@ -20,6 +20,11 @@ def as_group(group: object) -> dist.ProcessGroup:
     return group
 
 
+def reachable(values: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """The tensor, or a copy on the GPU if it is on the host and the group has only NCCL."""
+    return values.cuda() if values.is_cpu and dist.get_backend(group) == "nccl" else values
+
+
 def take_largest(values: Tensor, group: dist.ProcessGroup) -> None:
     """All-reduces amaxes or scales as integers, since then NaN wins on every back end."""
     if group.size() > 1:

@@ -97,7 +97,7 @@ class Pool:
         self.folder.cleanup()
 
 
-def attempt(size, function, **arguments):
+def attempt(size, function, /, **arguments):
     """Calls function(**arguments) on `size` ranks. Returns the first failure, or None."""
     device = arguments["device"]
     if device.type == "cuda" and torch.cuda.device_count() < size:
@@ -113,7 +113,7 @@ def attempt(size, function, **arguments):
     return failure
 
 
-def run(size, function, **arguments):
+def run(size, function, /, **arguments):
     if failure := attempt(size, function, **arguments):
         pytest.fail(failure, pytrace=False)
 

@@ -83,3 +83,12 @@ class Traffic(TorchDispatchMode):
 
     def bytes(self, kind=""):
         return sum(size for _, _, size in self.of(kind))
+
+
+def train_step(model, optimizer, x, target):
+    dtype = next(model.parameters()).dtype
+    loss = (model(x.to(dtype)).float() - target).square().mean()
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss.detach()

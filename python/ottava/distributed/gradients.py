@@ -1,0 +1,114 @@
+"""Gradients summed over ranks as scaled fp16: two bytes an element, and no overflow."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.nn.parallel import DistributedDataParallel
+
+from ottava._ops import ops
+from ottava.distributed.collectives import reachable, take_largest
+from ottava.recipe import block_grid, cast_text
+
+_BLOCK = 1024
+# E5M2 has fp16's exponents, so its scales fit fp16 too.
+_SCALE_RULE = cast_text("e5m2", (1, _BLOCK), "pow2")
+
+
+def _encode(rows: Tensor, group: dist.ProcessGroup) -> tuple[Tensor, Tensor]:
+    """A matrix in fp16, under scales that all ranks share and that leave room for their sum."""
+    grid = block_grid((1, _BLOCK), *rows.shape)
+    exponents = rows.new_empty(grid, dtype=torch.float8_e8m0fnu)
+    ops.propose_scales(exponents, rows, 0, 0, _SCALE_RULE, None)
+    take_largest(exponents, group)
+    scales = exponents.float().mul_(1 << (group.size() - 1).bit_length())
+    halves = torch.empty_like(rows, dtype=torch.float16)
+    _by_block(torch.div, rows, scales, halves)
+    return halves, scales
+
+
+def _by_block(operation: Callable[..., Any], rows: Tensor, scales: Tensor, out: Tensor) -> None:
+    blocks = rows.shape[1] // _BLOCK
+    sides, end = (blocks, _BLOCK), blocks * _BLOCK
+    whole, whole_out = (part[:, :end].unflatten(1, sides) for part in (rows, out))
+    operation(whole, scales[:, :blocks, None], out=whole_out)
+    if end < rows.shape[1]:
+        operation(rows[:, end:], scales[:, blocks:], out=out[:, end:])
+
+
+def all_reduce_in_fp16(flat: Tensor, group: dist.ProcessGroup, divisor: int = 1) -> None:
+    """Replaces a vector by its sum over the ranks, divided by `divisor`."""
+    halves, scales = _encode(flat[None], group)
+    dist.all_reduce(halves, group=group)
+    _by_block(torch.mul, halves, scales.div_(divisor), flat[None])
+
+
+def sum_over(gradients: Sequence[Tensor], group: dist.ProcessGroup, in_fp16: bool) -> None:
+    """Sums gradients in place, as one message."""
+    flat = reachable(torch.cat([gradient.reshape(-1) for gradient in gradients]), group)
+    if in_fp16:
+        all_reduce_in_fp16(flat, group)
+    else:
+        dist.all_reduce(flat, group=group)
+    for gradient, total in zip(gradients, flat.split([g.numel() for g in gradients]), strict=True):
+        gradient.copy_(total.view(gradient.shape))
+
+
+@cache
+def _bucket_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def _reduce_bucket(
+    group: dist.ProcessGroup, bucket: dist.GradBucket
+) -> torch.futures.Future[Tensor]:
+    """DDP's hook. On a GPU it has a stream of its own, so that the backward pass goes on."""
+    flat = bucket.buffer()
+    stream = _bucket_stream(flat.device) if flat.is_cuda else None
+    if stream is not None:
+        stream.wait_stream(torch.cuda.current_stream(flat.device))
+    done: torch.futures.Future[Tensor] = torch.futures.Future(
+        devices=[flat.device] if flat.is_cuda else None
+    )
+    with nullcontext() if stream is None else torch.cuda.stream(stream):
+        all_reduce_in_fp16(flat, group, group.size())
+        done.set_result(flat)
+    return done
+
+
+class _ReduceScatter:
+    """FSDP2's reduction, which it calls on a stream of its own."""
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=device)
+
+    def __call__(
+        self,
+        output_tensor: Tensor,
+        input_tensor: Tensor,
+        group: dist.ProcessGroup,
+        op: Any,
+        async_op: bool = False,
+    ) -> None:
+        halves, scales = _encode(input_tensor.view(group.size(), len(output_tensor)), group)
+        own = scales[group.rank(), None]
+        if op == dist.ReduceOp.AVG:
+            op, own = dist.ReduceOp.SUM, own / group.size()
+        total = torch.empty_like(halves[0])
+        dist.reduce_scatter_tensor(total, halves.view(-1), op, group)
+        _by_block(torch.mul, total[None], own, output_tensor[None])
+
+
+def reduce_in_fp16(model: nn.Module) -> None:
+    """Takes over the gradient reduction of each DDP wrapper and FSDP2 unit in `model`."""
+    for module in model.modules():
+        if isinstance(module, DistributedDataParallel):
+            if all(hook is not _reduce_bucket for hook, _ in module._comm_hooks):
+                module.register_comm_hook(module.process_group, _reduce_bucket)
+        elif isinstance(module, FSDPModule):
+            module.set_custom_reduce_scatter(_ReduceScatter())  # type: ignore[arg-type]

@@ -1,0 +1,88 @@
+"""Optimizer state that fits any mesh.
+
+Blocks of 8-bit moments are local to a shard, so checkpoints hold the moments decoded, under
+torch.optim.AdamW's names and placed as their parameter is. Loading onto the same shards gives the
+same moments back, and loading onto others rounds them once.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+from ottava.optim import state
+
+
+def _window(parameter: DTensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shape of this rank's shard, and where it starts."""
+    return compute_local_shape_and_global_offset(
+        parameter.shape, parameter.device_mesh, parameter.placements
+    )
+
+
+def first_element(parameter: DTensor) -> int:
+    """Numbers the shards' elements without overlap; for shards of rows, as in the whole tensor."""
+    sizes, offsets = _window(parameter)
+    shape = parameter.shape
+    return sum(
+        torch.Size(sizes[:axis]).numel() * offset * shape[axis + 1 :].numel()
+        for axis, offset in enumerate(offsets)
+    )
+
+
+def placed_like(parameter: Tensor, local: Tensor) -> Tensor:
+    """This rank's values for a parameter, as a DTensor if that is one. They stay on the host."""
+    if not isinstance(parameter, DTensor):
+        return local
+    mesh, placements = parameter.device_mesh, parameter.placements
+    shape, stride = parameter.shape, parameter.stride()
+    return DTensor.from_local(local, mesh, placements, shape=shape, stride=stride).cpu()
+
+
+def to_portable(held: state.State, parameter: Tensor) -> state.State:
+    """From the optimizer's own form."""
+    local = parameter._local_tensor if isinstance(parameter, DTensor) else parameter
+    decoded = state.to_torch(held, local.shape, local.device)
+    moments = {
+        name: placed_like(parameter, value) for name, value in decoded.items() if name != "step"
+    }
+    return moments | {"step": held["step"].to("cpu", copy=True)}
+
+
+def to_local(saved: Any, parameter: Tensor) -> Any:
+    """This rank's part of a saved state, which may be sharded, or whole in either form."""
+    if not isinstance(saved, Mapping):
+        return saved
+    if isinstance(parameter, DTensor) and "moments" in saved:
+        whole = state.to_torch(dict(saved), parameter.shape, torch.device("cpu"))
+        saved = whole | {"step": saved["step"]}
+    return {
+        name: value if name == "step" else _local_part(value, parameter)
+        for name, value in saved.items()
+    }
+
+
+def _local_part(value: Any, parameter: Tensor) -> Any:
+    is_sharded = isinstance(parameter, DTensor)
+    if isinstance(value, Tensor) and (is_sharded or isinstance(value, DTensor)):
+        if value.shape != parameter.shape:
+            raise ValueError(
+                f"it has moments of shape {tuple(value.shape)}, not {tuple(parameter.shape)}"
+            )
+    else:
+        return value
+    if isinstance(value, DTensor):
+        if isinstance(parameter, DTensor) and _is_placed_alike(value, parameter):
+            return value.to_local()
+        value = value.to(value.device_mesh.device_type).full_tensor()
+    if not isinstance(parameter, DTensor):
+        return value
+    sizes, offsets = _window(parameter)
+    return value[tuple(slice(at, at + size) for size, at in zip(sizes, offsets, strict=True))]
+
+
+def _is_placed_alike(a: DTensor, b: DTensor) -> bool:
+    return a.device_mesh == b.device_mesh and a.placements == b.placements
