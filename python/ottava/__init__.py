@@ -1,10 +1,6 @@
 """FP8 training for PyTorch."""
 
-from ottava import (
-    _fakes,  # noqa: F401 (registers the operators' shapes with torch.compile)
-    distributed,
-    experts,
-)
+from ottava import _fakes, distributed, experts, fused, optim  # noqa: F401 (_fakes only registers)
 from ottava.checking import CheckError, check
 from ottava.cli.flags import add_arguments
 from ottava.conversion import convert
@@ -28,7 +24,9 @@ __all__ = [
     "convert",
     "distributed",
     "experts",
+    "fused",
     "matmul",
+    "optim",
     "quantize",
     "summary",
     "sync_scales",

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from ottava import delayed
+from ottava.fused import fuse
 from ottava.huggingface import change_class
 from ottava.layer import Float8Layer
 from ottava.linear import Linear
@@ -53,6 +54,7 @@ def convert(
         elif reason == EXCLUDED or not isinstance(layer, Float8Layer):
             _to_high_precision(layer, reason)
     hold_weights(model, chosen, weights, recipe)
+    fuse(model)
     if recipe.is_delayed:
         delayed.watch(model)
     return model

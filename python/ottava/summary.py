@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from ottava._ops import ops
+from ottava.fused import fusion_notes
 from ottava.layer import Float8Layer
 from ottava.selection import candidates, obstacles, weight_names
 from ottava.weights import Float8Weight, mode_of
@@ -73,20 +74,23 @@ def summary(model: nn.Module) -> Summary:
     """Describes each of a model's linear layers."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"summary takes an nn.Module, not {type(model).__name__}")
-    blocked = obstacles(model)
+    blocked, fusion = obstacles(model), fusion_notes(model)
     return Summary(
         tuple(
-            _describe(layer, names[0], blocked.get(layer))
+            _describe(layer, names[0], blocked.get(layer), fusion.get(layer))
             for layer, names in candidates(model).items()
         )
     )
 
 
-def _describe(layer: nn.Module, name: str, obstacle: str | None) -> LayerSummary:
+def _describe(
+    layer: nn.Module, name: str, obstacle: str | None, fusion: str | None
+) -> LayerSummary:
     held = [p for p in layer.parameters() if not nn.parameter.is_lazy(p)]
     recipe, note = None, obstacle or vars(layer).get("_fp8_skipped", "not converted")
     if isinstance(layer, Float8Layer) and obstacle is None:
         recipe, note = str(layer.recipe), _how_it_runs(layer)
+        note += f"; {fusion}" if fusion else ""
     # Through `_parameters`, since reading a parametrised weight would compute it.
     weights = [p for key in weight_names(layer) if (p := layer._parameters.get(key)) is not None]
     stores = [weight.store for weight in weights if isinstance(weight, Float8Weight)]
