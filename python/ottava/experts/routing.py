@@ -57,5 +57,6 @@ class Routing:
 
     def combine(self, rows: Tensor, weights: Tensor) -> Tensor:
         """Adds each token's rows up, in a fixed order, under its [tokens, top_k] weights."""
-        chosen: Tensor = rows.index_select(0, self._places.flatten()).unflatten(0, self._places.shape)
+        chosen = rows.index_select(0, self._places.flatten())
+        chosen = chosen.view(*self._places.shape, rows.shape[1])
         return (chosen * weights.to(rows.dtype).unsqueeze(2)).sum(1)

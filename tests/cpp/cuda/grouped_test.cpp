@@ -24,7 +24,7 @@ ScratchOperand operand(const Context& context, const std::optional<CastSpec>& wa
   // Blocks of unlike size, so that a scale read from the wrong place shows.
   values.store(rows - 1, 0, 40.0F);
   values.store(0, cols - 1, 150.0F);
-  const ScratchOperand result(context, rows, cols, spec);
+  ScratchOperand result(context, rows, cols, spec);
   cast(context, values, spec, result);
   return result;
 }
