@@ -64,7 +64,7 @@ class Trainer:
             group["lr"] = self.settings.learning_rate(self.steps_done)
         total = torch.zeros((), device=self.device)
         for micro_batch in windows.split(self.settings.batch):
-            loss = self._loss(micro_batch) * (len(micro_batch) / len(windows))
+            loss = self.loss(micro_batch) * (len(micro_batch) / len(windows))
             loss.backward()
             total += loss.detach()
         if type(self.optimizer) is torch.optim.AdamW:  # Ours clips inside its step.
@@ -80,11 +80,12 @@ class Trainer:
         self.model.eval()
         total = torch.zeros((), dtype=torch.float64, device=self.device)
         for batch in windows.split(self.settings.batch):
-            total += self._loss(batch) * len(batch)
+            total += self.loss(batch) * len(batch)
         self.model.train()
         return self._finite(total / len(windows))
 
-    def _loss(self, windows: Tensor) -> Tensor:
+    def loss(self, windows: Tensor) -> Tensor:
+        """Return the mean loss on one micro-batch."""
         tokens = windows.to(self.device).long()
         mixed = self.settings.dtype == "mixed"
         with torch.autocast(self.device.type, torch.bfloat16, enabled=mixed):

@@ -8,6 +8,11 @@ from ottava.cli import main
 TINY = ["--width", 32, "--layers", 1, "--context", 16, "--batch", 4, "--steps", 6]
 
 
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 @pytest.fixture
 def text_file(tmp_path):
     """A few thousand bytes that a tiny model can learn something about."""

@@ -3,6 +3,7 @@
 import os
 from argparse import ArgumentParser, Namespace
 from dataclasses import fields
+from itertools import count
 from pathlib import Path
 
 from ottava.cli import UsageError, values
@@ -12,6 +13,7 @@ from ottava.train import checkpoint
 from ottava.train.data import Corpus, text_files
 from ottava.train.log import Record, open_log
 from ottava.train.loop import Result, train
+from ottava.train.outcome import Outcome, examine
 from ottava.train.settings import DTYPES, NO_RECIPE, Settings, check_fits, fastest_dtype
 from ottava.train.trainer import Trainer
 
@@ -41,7 +43,10 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--compare",
         action="store_true",
-        help="also train a high-precision twin on the same batches",
+        help="also train a high-precision twin on the same batches, and write a page on both",
+    )
+    parser.add_argument(
+        "--page", type=Path, metavar="FILE", help="that page (default: a new compare-N.html here)"
     )
     values.add_device(parser)
     add_arguments(parser, recipes=(*RECIPES, NO_RECIPE))
@@ -86,7 +91,7 @@ def run(arguments: Namespace) -> int:
         # The twin goes first, so that each record can hold both losses.
         twin = None
         if arguments.compare:
-            twin = train(Trainer(settings.twin(), arguments.device), corpus, last_step, "twin")
+            twin = train_twin(Trainer(settings.twin(), arguments.device), corpus, last_step)
         trainer = Trainer(settings, arguments.device)
         if state:
             checkpoint.restore(trainer, state)
@@ -94,34 +99,69 @@ def run(arguments: Namespace) -> int:
 
         def after_step(record: Record) -> None:
             step = trainer.steps_done
-            log(record | twin_record(twin, step) if twin else record)
+            log(record | twin_record(twin.result, step) if twin else record)
             due = step == last_step or (arguments.save_every and step % arguments.save_every == 0)
             if arguments.save and due:
                 checkpoint.save(arguments.save, trainer, corpus)
 
         result = train(trainer, corpus, last_step, settings.recipe, after_step)
-    print_results(trainer, corpus, result, twin)
+    print_results(trainer, corpus, result, twin.result if twin else None)
+    if twin:
+        write_page(arguments.page, trainer, corpus, examine(trainer, corpus, result), twin)
     return 0
+
+
+def train_twin(trainer: Trainer, corpus: Corpus, last_step: int) -> Outcome:
+    return examine(trainer, corpus, train(trainer, corpus, last_step, "twin"))
+
+
+def unused_page() -> Path:
+    pages = (Path(f"compare-{number}.html") for number in count(1))
+    return next(page for page in pages if not page.exists())
+
+
+def write_page(
+    path: Path | None, trainer: Trainer, corpus: Corpus, ours: Outcome, twin: Outcome
+) -> None:
+    from ottava.train.page import render  # matplotlib is slow to import
+
+    page = render(trainer.settings, trainer.device, describe(trainer, corpus), ours, twin)
+    path = path or unused_page()
+    path.write_text(page, encoding="utf-8")
+    print(f"Curves, memory and each layer's errors: {path}")
 
 
 def check_outputs(arguments: Namespace) -> None:
     """Refuse, before any training, an output that cannot be written or would destroy something."""
-    save, log, resume = (
-        path and path.resolve() for path in (arguments.save, arguments.log, arguments.resume)
+    if arguments.page and not arguments.compare:
+        raise UsageError("--page needs --compare")
+    named_page = arguments.page or (unused_page() if arguments.compare else None)
+    save, log, resume, page = (
+        path and path.resolve()
+        for path in (arguments.save, arguments.log, arguments.resume, named_page)
     )
     if arguments.save_every and not save:
         raise UsageError("--save-every needs --save")
     if save and save.exists() and save != resume:
         raise UsageError(f"{arguments.save} exists: --resume from it, or --save elsewhere")
-    if log and log in {save, resume, *(file.resolve() for file in text_files(arguments.data))}:
+    used = {save, resume, *(file.resolve() for file in text_files(arguments.data))}
+    if log and log in used:
         raise UsageError(f"--log would overwrite {arguments.log}, which this run uses")
-    for output in filter(None, (save, log)):
-        if any(output.is_relative_to(source.resolve()) for source in arguments.data):
-            raise UsageError(f"{output} is inside --data, where a later run would train on it")
-    for output in filter(None, (arguments.save, arguments.log)):
+    if page and page in used | {log}:
+        raise UsageError(f"--page would overwrite {named_page}, which this run uses")
+    if page and page.is_dir():
+        raise UsageError(f"--page {named_page} is a folder")
+    for flag, output in (("--save", save), ("--log", log), ("--page", page)):
+        if output and any(output.is_relative_to(source.resolve()) for source in arguments.data):
+            raise UsageError(
+                f"{output} is inside --data, where a later run would train on it: "
+                f"give {flag} another place"
+            )
+    for output in filter(None, (arguments.save, arguments.log, named_page)):
         output.parent.mkdir(parents=True, exist_ok=True)
-    if save and not os.access(save.parent, os.W_OK):
-        raise UsageError(f"cannot write in {save.parent}")
+    for output in filter(None, (save, page)):
+        if not os.access(output.parent, os.W_OK):
+            raise UsageError(f"cannot write in {output.parent}")
 
 
 def twin_record(twin: Result, step: int) -> Record:
@@ -131,14 +171,17 @@ def twin_record(twin: Result, step: int) -> Record:
     return record
 
 
-def print_results(trainer: Trainer, corpus: Corpus, result: Result, twin: Result | None) -> None:
-    settings = trainer.settings
+def describe(trainer: Trainer, corpus: Corpus) -> str:
     parameters = sum(parameter.numel() for parameter in trainer.model.parameters())
-    print(
+    return (
         f"{parameters:,} parameters, {corpus.size:,} tokens of text, "
-        f"{trainer.steps_done:,} steps on {trainer.device} ({settings.dtype})"
+        f"{trainer.steps_done:,} steps on {trainer.device} ({trainer.settings.dtype})"
     )
-    for name, outcome in ((settings.recipe, result), ("twin", twin)):
+
+
+def print_results(trainer: Trainer, corpus: Corpus, result: Result, twin: Result | None) -> None:
+    print(describe(trainer, corpus))
+    for name, outcome in ((trainer.settings.recipe, result), ("twin", twin)):
         if outcome:
             print(
                 f"{name:<12} validation loss {outcome.validation_loss:.4f}"

@@ -1,0 +1,47 @@
+import re
+from pathlib import Path
+
+import pytest
+
+
+def row(page, title):
+    line = next(line for line in page.splitlines() if title in line and "<td" in line)
+    return re.findall(r'class="number">([^<]*)</td>', line)
+
+
+def test_the_page_sets_the_run_beside_its_twin(train, device, capsys):
+    last = train("--compare", "--device", device, "--quant-states", "fp8", "--width", 128)[-1]
+    assert "compare-1.html" in capsys.readouterr().out
+    page = Path("compare-1.html").read_text(encoding="utf-8")
+
+    losses = [f"{last[key]:.4f}" for key in ("validation_loss", "twin_validation_loss")]
+    assert row(page, "Validation loss")[:2] == losses
+    parameters = 13 * 128**2 + 2 * 256 * 128 + 3 * 128
+    assert row(page, "weights, MB") == [f"{4e-6 * parameters:.2f}"] * 2 + ["+0%"]
+    assert row(page, "optimizer states")[1:] == [f"{8e-6 * parameters:.2f}", "-74%"]
+    assert row(page, "saved activations")[2].startswith("-")
+    assert page.count("<svg") == 2
+    assert "blocks.0.mlp.down_proj" in page
+    assert not re.search(r'(src|href)="[^#]', page)
+
+
+def test_an_earlier_page_is_kept_and_a_resumed_run_has_one(train):
+    Path("compare-1.html").write_text("mine")
+    train("--save", "run.pt", "--stop-at", 5, "--recipe", "none")
+    train("--compare", "--resume", "run.pt", "--recipe", "none")
+    assert Path("compare-1.html").read_text() == "mine"
+    assert Path("compare-2.html").read_text(encoding="utf-8").count("<svg") == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--page a.html", "needs --compare"),
+        ("--compare --page text.txt", "would overwrite"),
+        ("--compare --page a --log a", "would overwrite"),
+        ("--compare --page .", "is a folder"),
+        ("--compare --data .", "give --page another place"),
+    ],
+)
+def test_a_page_that_cannot_be_written_is_refused_first(tiny_flags, refusal, flags, cause):
+    assert cause in refusal("train", *tiny_flags, *flags.split())
