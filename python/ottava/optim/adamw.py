@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -14,6 +14,9 @@ from ottava.optim.batch import Batch, Slot
 from ottava.optim.gradient import ScaledGradient
 from ottava.optim.options import Group
 from ottava.optim.skips import SkipCounter
+
+if TYPE_CHECKING:
+    from ottava.distributed.optimizer import Ranks
 
 
 class AdamW(Optimizer):
@@ -78,6 +81,11 @@ class AdamW(Optimizer):
         self._verdict: Tensor | None = None
         # The squared norms of the gradients that this backward pass has used up.
         self._stepped: dict[int, Tensor] = {}
+        self._ranks: Ranks | None = None
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            from ottava.distributed import optimizer
+
+            self._ranks = optimizer.Ranks()
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -122,7 +130,7 @@ class AdamW(Optimizer):
     @staticmethod
     def _local(tensor: Tensor) -> Tensor:
         """The part of a parameter or a gradient that this process holds."""
-        return tensor
+        return getattr(tensor, "_local_tensor", tensor)
 
     def _layout(self, parameter: Tensor, group: Group) -> state.Layout:
         return state.Layout(group["states"], bool(group["amsgrad"]), self._local(parameter).shape)
@@ -142,6 +150,8 @@ class AdamW(Optimizer):
             raise ValueError(f"the state of parameter {slot.identity}: {error}") from None
         slot.checked_for = (_storage_options(group), local.device)
         self.state[parameter] = dict(slot.state)
+        if self._ranks:
+            self._ranks.place(parameter, slot)
         listens = group["grads"] is not None or group["step_in_backward"]
         index = next(i for i, each in enumerate(self.param_groups) if each is group)
         hooks.listen(parameter, self._on_gradient if listens else None, index)
@@ -183,10 +193,10 @@ class AdamW(Optimizer):
                 or slot.state["step"] is not found.get("step")
             ):
                 slot = self._adopt(parameter, group)
-            key = (device, slot.norm_weight, scale is None, type(local))
+            key = (device, slot.norm_weight, slot.share, scale is None, type(local))
             batch = batches.get(key)
             if batch is None:
-                batch = batches[key] = Batch(group, device, slot.norm_weight)
+                batch = batches[key] = Batch(group, device, slot.norm_weight, slot.share)
             batch.add(local, gradient, scale, slot)
         return list(batches.values())
 
@@ -195,6 +205,8 @@ class AdamW(Optimizer):
         first = next((p for group in self.param_groups for p in group["params"]), None)
         idle_device = "cpu" if first is None or first.is_meta else first.device
         device = batches[0].device if batches else idle_device
+        if self._ranks:
+            return self._ranks.squared_norm(batches, torch.device(device))
         total = torch.zeros((), dtype=torch.float64, device=device)
         for batch in batches:
             batch.add_squared_norm(total)
@@ -220,6 +232,8 @@ class AdamW(Optimizer):
                 "after the backward pass"
             )
         max_norm = options.shared_option(self.param_groups, "max_grad_norm")
+        if self._ranks:
+            self._ranks.finish_gradients(self.param_groups)
         batches = [b for group in self.param_groups for b in self._batches(group, group["params"])]
         total = self._squared_norm(batches)
         if stepped:
@@ -245,6 +259,8 @@ class AdamW(Optimizer):
             if gradient.requires_grad:
                 raise RuntimeError("grads='fp16' cannot keep the graph of create_graph=True")
             parameter.grad = ScaledGradient.encode(gradient)
+        elif group["grads"] == "fp16" and self._ranks:
+            self._ranks.hold_in_fp16(gradient)
 
     @torch.no_grad()
     def _step_in_backward(self, parameter: Tensor, group: Group) -> None:
@@ -269,6 +285,8 @@ class AdamW(Optimizer):
         self._wait_for_offloaded(self.state)
         saved = super().state_dict()
         saved["state"] = {key: dict(held) for key, held in saved["state"].items() if held}
+        if self._ranks:
+            self._ranks.make_portable(saved, self.param_groups)
         saved["param_groups"][0]["skipped_steps"] = self.skipped_steps
         return saved | {"version": state.VERSION, "state_count": len(saved["state"])}
 
@@ -281,10 +299,11 @@ class AdamW(Optimizer):
             kept = {key: value for key, value in saved_group.items() if key not in ours}
             exported["param_groups"].append(options.TORCH_OPTIONS | kept)
             for parameter, key in zip(group["params"], saved_group["params"], strict=True):
-                if key in saved["state"]:
-                    local = self._local(parameter)
-                    held = saved["state"][key]
-                    exported["state"][key] = state.to_torch(held, local.shape, local.device)
+                held = saved["state"].get(key)
+                if held and self._local(parameter) is parameter:
+                    exported["state"][key] = state.to_torch(held, parameter.shape, parameter.device)
+                elif held:  # a shard's moments are saved in this form
+                    exported["state"][key] = held | {"step": held["step"].float()}
         return exported
 
     @torch._disable_dynamo
@@ -300,6 +319,8 @@ class AdamW(Optimizer):
         try:
             groups = checkpoint.read_groups(state_dict, self.param_groups)
             states = checkpoint.read_states(state_dict, groups)
+            if self._ranks:
+                states = self._ranks.own_parts(states)
             skipped_steps = checkpoint.read_skipped_steps(state_dict)
             self._check_states(groups, states)
         except ValueError as error:

@@ -20,6 +20,7 @@ class Slot:
     offset: int = 0  # of this shard's first element in the whole parameter
     # 1/n for a parameter that n of the ranks that sum their norms hold.
     norm_weight: float = 1.0
+    share: int = 0  # which ranks sum its squares; see ottava.distributed.optimizer
     # The state as it was last checked, and the options and device that it was checked for.
     state: State = field(default_factory=dict)
     checked_for: tuple[Any, ...] = ()
@@ -28,10 +29,11 @@ class Slot:
 class Batch:
     """Parameters of one group and device, whose gradients are all scaled or all plain."""
 
-    def __init__(self, group: Group, device: torch.device, norm_weight: float) -> None:
+    def __init__(self, group: Group, device: torch.device, norm_weight: float, share: int) -> None:
         self.group = group
         self.device = device
         self.norm_weight = norm_weight
+        self.share = share
         self.parameters: list[Tensor] = []
         self.gradients: list[Tensor] = []
         self.scales: list[Tensor] = []
