@@ -82,14 +82,15 @@ namespace audit {
 class Samples;
 }
 
-/// Every code and scale must equal a scalar reference's, every product must lie within a
-/// tolerance of its baseline, and nothing may be NaN or infinite. Waits for the device at each
+/// Every code and scale must equal a scalar reference's, every product must lie near a
+/// double-precision one, and nothing may be NaN or infinite. Waits for the device at each
 /// call, and changes no result. Threads may share it, and so may layers that run together under
 /// one recipe: see CastOptions::layer.
 class Audit final : public Observer {
  public:
   /// `recipe` is the layer's own, before `resolve`; with it, folding is measured on any device.
-  /// `tolerance` bounds a product's relative error; the default suits each product's dtypes.
+  /// `tolerance` bounds a product's relative error against the baseline. Unless that replaces it,
+  /// the bound against kDecoded is what rounding explains.
   explicit Audit(Baseline baseline = Baseline::kDecoded, const Recipe& recipe = {},
                  std::optional<double> tolerance = {});
   ~Audit() override;

@@ -18,8 +18,6 @@ using audit::fetch;
 using audit::Sample;
 using audit::Values;
 
-// Four times the error of a sound product with an E5M2 operand.
-constexpr double kUnquantisedTolerance = 0.25;
 constexpr double kFp32Decibels = 144.0;
 
 float fetch_number(const Context& context, const float* number) {
@@ -85,7 +83,7 @@ double rounding_tolerance(const Context& context, const ProductCall& call) {
   return 2 * error;
 }
 
-bool exceeds_default(const audit::Deviation& deviation, double tolerance, DType dtype) {
+bool exceeds_rounding(const audit::Deviation& deviation, double tolerance, DType dtype) {
   const double signal = larger(deviation.energy.signal, deviation.uncancelled_signal);
   const double underflow = audit::smallest_value(dtype) * std::sqrt(deviation.elements);
   return !(std::sqrt(deviation.energy.noise) <= tolerance * std::sqrt(signal) + underflow);
@@ -212,39 +210,46 @@ void Audit::matmul(const Context& context, const ProductCall& call, const Work& 
   const size_t index = product ? static_cast<size_t>(*product) : kProductNames.size() - 1;
   const std::string name =
       product ? std::string("the product for ") + kProductNames[index] : "a product";
-  Values out = fetch(context, call.out);
+  const Values out = fetch(context, call.out);
   terms.a = values_of(context, call.a);
   terms.b = values_of(context, call.b);
-  for (const auto& [part, values] : {std::pair{"the first operand of ", &terms.a},
-                                     {"the second operand of ", &terms.b},
-                                     {"the bias of ", &terms.bias},
-                                     {"the addend of ", &terms.addend},
-                                     {"", &out}}) {
+  for (const auto& [part, values] :
+       {std::pair<const char*, const Values*>{"the first operand of ", &terms.a},
+        {"the second operand of ", &terms.b},
+        {"the bias of ", &terms.bias},
+        {"the addend of ", &terms.addend},
+        {"", &out}}) {
     const std::string fault = audit::find_non_finite(*values);
     if (!fault.empty()) return fail(layer, part + name, fault);
   }
 
   const Recalled a = recall(context, *samples_, call.a, terms.a);
   const Recalled b = recall(context, *samples_, call.b, terms.b);
+  const auto exceed = [&](const audit::Deviation& deviation, const char* baseline, double limit) {
+    std::ostringstream fault;
+    fault.precision(3);
+    fault << "its relative error against the " << baseline << " product is "
+          << deviation.energy.relative_error() << ", past the tolerance of " << limit
+          << " (largest absolute error " << deviation.largest << ")";
+    fail(layer, name, fault.str());
+  };
   const bool unquantised = baseline_ == Baseline::kUnquantised;
+  audit::Deviation deviation = audit::measure_product(context, terms, out);
+  if (unquantised || !tolerance_) {
+    const double rounding = rounding_tolerance(context, call);
+    if (exceeds_rounding(deviation, rounding, call.out.dtype))
+      exceed(deviation, "reference", rounding);
+  }
   if (unquantised) {
     const audit::Indices rows = audit::sampled_rows(terms.a);
     const audit::Indices cols = audit::sampled_rows(terms.b);
     terms = {a.source, b.source, audit::gather(context, terms.bias, {0}, cols),
              audit::gather(context, terms.addend, rows, cols)};
-    out = audit::gather(context, out, rows, cols);
+    deviation = audit::measure_product(context, terms, audit::gather(context, out, rows, cols));
   }
-  const audit::Deviation deviation = audit::measure_product(context, terms, out);
   const double error = deviation.energy.relative_error();
-  const double tolerance =
-      tolerance_.value_or(unquantised ? kUnquantisedTolerance : rounding_tolerance(context, call));
-  if (tolerance_ ? !(error <= tolerance) : exceeds_default(deviation, tolerance, call.out.dtype)) {
-    std::ostringstream fault;
-    fault.precision(3);
-    fault << "its relative error against the " << (unquantised ? "unquantised" : "reference")
-          << " product is " << error << ", past the tolerance of " << tolerance
-          << " (largest absolute error " << deviation.largest << ")";
-    fail(layer, name, fault.str());
+  if (tolerance_ && !(error <= *tolerance_)) {
+    exceed(deviation, unquantised ? "unquantised" : "reference", *tolerance_);
   }
 
   const double folding = folding_error(context, a, b);

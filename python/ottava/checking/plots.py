@@ -24,7 +24,9 @@ def report_figure(report: Report, layers: int) -> Figure:
     names = list(dict.fromkeys([*(r.layer for r in operands), *(r.layer for r in products)]))
     names = names[:layers]
     figure = Figure(figsize=(11, 1.5 + 0.3 * max(len(names), 3)), layout="constrained")
-    snr, underflow, saturation, error = figure.subplots(1, 4, sharey=True)
+    snr, underflow, saturation, error = figure.subplots(
+        1, 4, sharey=True, gridspec_kw={"wspace": 0.08}
+    )
 
     _draw(snr, names, _OPERANDS, ((r.layer, r.operand, r.typical_snr) for r in operands))
     snr.set(title="Typical signal to noise", xlabel="dB; higher is better")

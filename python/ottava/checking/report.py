@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 # Sound data stays within about a decibel of what its format gives; 3 dB is twice the noise.
 NOTABLE_SHORTFALL = 3.0
 NOTABLE_FOLDING_ERROR = 0.01
-NOTABLE_PRODUCT_ERROR = 0.1
+NOTABLE_PRODUCT_ERROR = 0.2  # a sound product's worst call stays under half of this
 
 Table = list[tuple[str, ...]]
 
@@ -85,6 +85,8 @@ class ProductReport:
             return "folding loses on Hopper: use exact=True"
         if self.relative_error <= NOTABLE_PRODUCT_ERROR:
             return ""
+        if self.recipe and self.recipe.is_delayed:
+            return 'scales lag: raise the margin, or use "tensorwise"'
         if self.product == "grad_weight":
             return "use high_precision_weight_grad=True, or exclude the layer"
         return "see this layer's operands, or exclude it"

@@ -111,10 +111,10 @@ def check(model: nn.Module, against: str = "cpu", *, tolerance: float | None = N
     Args:
         model: a converted model. Call it, or its modules, inside the block.
         against: "cpu" compares products with a double-precision product of the same FP8 operands,
-            and finds faults. "bf16" compares them with that of the unquantised operands, and
-            measures what FP8 costs.
-        tolerance: the largest relative error of a product, by norm. The default allows for
-            rounding against "cpu", and is 0.25 against "bf16".
+            and finds faults. "bf16" does so too, but reports their error against the product of
+            the unquantised operands, which is what FP8 costs.
+        tolerance: the largest relative error of a product, by norm. The default against "cpu" is
+            what rounding explains; against "bf16" there is none.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"check takes an nn.Module, not {type(model).__name__}")

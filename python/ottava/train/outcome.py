@@ -1,6 +1,5 @@
 """A finished run, with the memory that it takes and what its layers lose to FP8."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -31,7 +30,7 @@ def examine(trainer: Trainer, corpus: Corpus, result: Result) -> Outcome:
     memory = footprint(trainer, micro_batch)
     if trainer.settings.recipe == NO_RECIPE:
         return Outcome(result, memory, None)
-    with check(trainer.model, "bf16", tolerance=math.inf) as checked:
+    with check(trainer.model, "bf16") as checked:
         trainer.loss(micro_batch).backward()
     trainer.optimizer.zero_grad()
     return Outcome(result, memory, checked.report())

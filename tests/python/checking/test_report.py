@@ -13,7 +13,7 @@ from ottava.checking import check
 
 
 def measure(layer, x, dy=None):
-    with check(layer, "bf16", tolerance=math.inf) as checked:
+    with check(layer, "bf16") as checked:
         y = layer(x.requires_grad_())
         y.backward(torch.randn_like(y) if dy is None else dy)
     report = checked.report()
