@@ -10,7 +10,7 @@
 
 namespace ottava::cpu {
 
-/// One run is a whole block, and the compiler turns loops over it into vector instructions.
+/// One run is whole blocks, and the compiler turns loops over it into vector instructions.
 template <int Count>
 struct Lanes {
   static constexpr int kCount = Count;
@@ -54,19 +54,19 @@ struct Lanes {
 
 /// Threads take whole multiples of this many elements, which no block straddles.
 inline constexpr int64_t kShareUnit = 128;
-inline constexpr int64_t kUnitsPerThread = 256;
+inline constexpr int64_t kSmallestShare = 32768;
 
 /// Calls `body(tensor, begin, end)` on ranges that cover `tensors` tensors of `size(tensor)`
 /// elements each. Threads get equal shares of the elements, however the sizes differ.
-template <class Size, class Body>
+template <int64_t Unit = kShareUnit, class Size, class Body>
 void for_each_share(const Context& context, size_t tensors, const Size& size, const Body& body) {
   std::vector<int64_t> starts(tensors + 1, 0);
-  for (size_t i = 0; i < tensors; ++i) starts[i + 1] = starts[i] + ceil_div(size(i), kShareUnit);
-  context.parallel_for(starts.back(), kUnitsPerThread, [&](int64_t begin, int64_t end) {
+  for (size_t i = 0; i < tensors; ++i) starts[i + 1] = starts[i] + ceil_div(size(i), Unit);
+  context.parallel_for(starts.back(), kSmallestShare / Unit, [&](int64_t begin, int64_t end) {
     size_t i = std::upper_bound(starts.begin(), starts.end(), begin) - starts.begin() - 1;
     for (; starts[i] < end; ++i) {
-      body(i, larger<int64_t>(begin - starts[i], 0) * kShareUnit,
-           smaller((end - starts[i]) * kShareUnit, size(i)));
+      body(i, larger<int64_t>(begin - starts[i], 0) * Unit,
+           smaller((end - starts[i]) * Unit, size(i)));
     }
   });
 }

@@ -8,11 +8,11 @@ void recode(const Context& context, const optim::RecodeJob& job) {
   optim::with_states(job.states, [&]<class S>(S) {
     for_each_share(context, job.moments.count, [&](int64_t begin, int64_t end) {
       vectorised([&] {
-        for (int64_t first = begin; first < end; first += S::kBlock) {
+        for (int64_t first = begin; first < end; first += kShareUnit) {
           if (job.encode) {
-            optim::encode_run<S, Lanes<S::kBlock>>(job.moments, first);
+            optim::encode_run<S, Lanes<kShareUnit>>(job.moments, first);
           } else {
-            optim::decode_run<S, Lanes<S::kBlock>>(job.moments, first);
+            optim::decode_run<S, Lanes<kShareUnit>>(job.moments, first);
           }
         }
       });
@@ -20,7 +20,7 @@ void recode(const Context& context, const optim::RecodeJob& job) {
   });
 }
 
-const bool registered = register_kernel(DeviceType::kCpu, &update<optim::Dense>) &&
+const bool registered = register_kernel(DeviceType::kCpu, &update<optim::Dense, 512>) &&
                         register_kernel(DeviceType::kCpu, &recode);
 
 }  // namespace

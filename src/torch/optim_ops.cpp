@@ -11,11 +11,9 @@ namespace {
 template <class T>
 T* wide_data(const TorchContext& context, const Tensor& tensor, ScalarType type, const char* name) {
   constexpr int64_t kCount = sizeof(T) / 8;
-  context.require_here(tensor, name);
-  void* data = tensor.data_ptr();
-  require(data != nullptr && tensor.scalar_type() == type && tensor.numel() == kCount &&
-              tensor.is_contiguous(),
-          name, " must be ", kCount, " contiguous of dtype ", torch::headeronly::toString(type));
+  void* data = checked_data(context, tensor, name);
+  require(tensor.scalar_type() == type && tensor.numel() == kCount && tensor.is_contiguous(), name,
+          " must be ", kCount, " contiguous of dtype ", torch::headeronly::toString(type));
   return static_cast<T*>(data);
 }
 
@@ -43,8 +41,7 @@ void* moments_data(const TorchContext& context, const Tensor& moments, optim::St
 }
 
 void make_contiguous(const TorchContext& context, Tensor& tensor, const char* name) {
-  context.require_here(tensor, name);
-  require(tensor.layout() == torch::headeronly::Layout::Strided, name, " must be dense");
+  checked_data(context, tensor, name);
   if (!tensor.is_contiguous()) tensor = torch::stable::contiguous(tensor);
 }
 

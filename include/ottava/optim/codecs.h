@@ -52,12 +52,15 @@ class ScaledCodec {
     return F::decode(code) * scale_;
   }
 
-  [[nodiscard]] OTTAVA_INLINE uint32_t encode(float value, uint32_t noise) const {
-    const uint32_t scaled = magnitude_bits(value * multiplier_);
-    const uint32_t code =
-        stochastic_code(F{}, float_of(smaller(scaled, bits_of(F::kValueTarget))), noise);
-    if constexpr (kSign == Sign::kUnsigned) return larger(code, smaller(bits_of(value), 1U));
-    return F::with_sign(code, (bits_of(value) >> 24) & 0x80);
+  /// The result's value is a magnitude.
+  [[nodiscard]] OTTAVA_INLINE Rounded encode(float value, uint32_t noise) const {
+    uint32_t scaled = smaller(magnitude_bits(value * multiplier_), bits_of(F::kValueTarget));
+    if constexpr (kSign == Sign::kUnsigned) {
+      scaled = bits_of(value) == 0 ? 0 : larger(scaled, bits_of(F::decode(1)));
+    }
+    const Rounded rounded = round_magnitude(F{}, float_of(scaled), noise);
+    const uint32_t sign = kSign == Sign::kSigned ? (bits_of(value) >> 24) & 0x80 : 0;
+    return {F::with_sign(rounded.code, sign), rounded.value * scale_};
   }
 
  private:
@@ -91,10 +94,11 @@ class FittedCodec {
   }
 
   /// Values under the block's range take the lowest code.
-  [[nodiscard]] OTTAVA_INLINE uint32_t encode(float value, uint32_t noise) const {
+  [[nodiscard]] OTTAVA_INLINE Rounded encode(float value, uint32_t noise) const {
     const uint32_t bits = bits_of(value);
     const int32_t code = static_cast<int32_t>(bits - base_ + (noise >> (32 - shift_))) >> shift_;
-    return larger(code, static_cast<int32_t>(smaller(bits, 1U)));
+    const uint32_t kept = larger(code, static_cast<int32_t>(smaller(bits, 1U)));
+    return {kept, decode(kept)};
   }
 
  private:

@@ -82,13 +82,14 @@ struct Accumulation {
   [[nodiscard]] OTTAVA_INLINE uint32_t measure(int64_t first, float from_scale) const {
     Floats<Lanes> sums;
     add<Lanes>(Extent::at<Lanes>(first, count), from_scale, sums);
-    uint32_t top = 0;
+    // One more in the exponent makes a non-finite magnitude negative.
+    constexpr uint32_t kCarry = 1U << 23;
+    int32_t top = kCarry;
     OTTAVA_EACH_LANE
     for (int i = 0; i < Lanes::kCount; ++i) {
-      const uint32_t mask = is_finite(sums[i]) ? ~kSignBit : 0;
-      top = larger(top, bits_of(sums[i]) & mask);
+      top = larger(top, static_cast<int32_t>(magnitude_bits(sums[i]) + kCarry));
     }
-    return top;
+    return top - kCarry;
   }
 
   template <class Lanes>

@@ -45,11 +45,10 @@ class MomentRun {
       // Both reads are under way before either is decoded.
       const auto first_codes = read_codes<typename S::First>(Moment::kFirst);
       const auto second_codes = read_codes<typename S::Second>(Moment::kSecond);
+      decode(second_codes, second);
+      decode(first_codes, first);
       OTTAVA_EACH_LANE
-      for (int i = 0; i < Lanes::kCount; ++i) {
-        second[i] = second_codes.value(i);
-        first[i] = first_codes.value(i) * float_of(unit_bits(second[i]));
-      }
+      for (int i = 0; i < Lanes::kCount; ++i) first[i] *= float_of(unit_bits(second[i]));
     } else {
       first = Lanes::read_padded(elements<float>(Moment::kFirst), extent_.count);
       second = Lanes::read_padded(elements<float>(Moment::kSecond), extent_.count);
@@ -58,9 +57,7 @@ class MomentRun {
 
   OTTAVA_INLINE void load_peak(Floats<Lanes>& peak) const {
     if constexpr (kHasCodecs<S>) {
-      const auto codes = read_codes<typename S::Second>(Moment::kPeak);
-      OTTAVA_EACH_LANE
-      for (int i = 0; i < Lanes::kCount; ++i) peak[i] = codes.value(i);
+      decode(read_codes<typename S::Second>(Moment::kPeak), peak);
     } else {
       peak = Lanes::read_padded(elements<float>(Moment::kPeak), extent_.count);
     }
@@ -93,12 +90,17 @@ class MomentRun {
   }
 
  private:
+  // A run holds one or more whole blocks, or a part of one.
+  static constexpr int kPart = smaller(Lanes::kCount, S::kBlock);
+  static constexpr int kParts = Lanes::kCount / kPart;
+
+  // Codes are worked on at the width of their values, so that both fill a vector alike.
+  using Words = Run<uint32_t, Lanes::kCount>;
+
   template <class Codec>
   struct Coded {
     Run<uint8_t, Lanes::kCount> codes;
-    Codec codec;
-
-    [[nodiscard]] OTTAVA_INLINE float value(int lane) const { return codec.decode(codes[lane]); }
+    Run<typename Codec::Scale, kParts> scales;
   };
 
   OTTAVA_INLINE static uint32_t unit_bits(float root) {
@@ -112,7 +114,7 @@ class MomentRun {
   }
 
   template <class Codec>
-  [[nodiscard]] OTTAVA_INLINE typename Codec::Scale* scale(Moment moment) const {
+  [[nodiscard]] OTTAVA_INLINE typename Codec::Scale* scales(Moment moment) const {
     std::byte* start = buffer_ + layout_.scales_at(static_cast<int>(moment));
     return reinterpret_cast<typename Codec::Scale*>(start) +
            static_cast<uint64_t>(extent_.first) / S::kBlock;
@@ -120,33 +122,64 @@ class MomentRun {
 
   template <class Codec>
   [[nodiscard]] OTTAVA_INLINE Coded<Codec> read_codes(Moment moment) const {
-    return {Lanes::read_padded(elements<uint8_t>(moment), extent_.count),
-            Codec(extent_.count > 0 ? *scale<Codec>(moment) : typename Codec::Scale{})};
+    Coded<Codec> coded{Lanes::read_padded(elements<uint8_t>(moment), extent_.count), {}};
+    for (int part = 0; part < kParts; ++part) {
+      if (part * kPart < extent_.count) coded.scales[part] = scales<Codec>(moment)[part];
+    }
+    return coded;
   }
 
-  /// Leaves in `values` what their codes stand for.
-  template <class Codec, class Noise>
-  OTTAVA_INLINE void write_codes(Moment moment, Floats<Lanes>& values, const Noise& seeds,
-                                 Stream stream) const {
+  template <class Codec>
+  OTTAVA_INLINE static void decode(const Coded<Codec>& coded, Floats<Lanes>& values) {
+    Words words;
+    OTTAVA_EACH_LANE
+    for (int i = 0; i < Lanes::kCount; ++i) words[i] = coded.codes[i];
+    for (int part = 0; part < kParts; ++part) {
+      const Codec codec(coded.scales[part]);
+      OTTAVA_EACH_LANE
+      for (int i = 0; i < kPart; ++i)
+        values[part * kPart + i] = codec.decode(words[part * kPart + i]);
+    }
+  }
+
+  template <class Codec>
+  OTTAVA_INLINE static typename Codec::Scale fit(const float* values) {
     uint32_t top = 0;
     uint32_t under_lowest = ~0U;  // zero wraps around, and so is left out
     OTTAVA_EACH_LANE
-    for (int i = 0; i < Lanes::kCount; ++i) {
+    for (int i = 0; i < kPart; ++i) {
       top = larger(top, magnitude_bits(values[i]));
       under_lowest = smaller(under_lowest, bits_of(values[i]) - 1);
     }
     const uint32_t lowest = Codec::kNeedsLowest ? Lanes::block_min(under_lowest) + 1 : 0;
-    const auto fitted = Codec::fit(Lanes::block_max(top), lowest);
-    if (Lanes::leads_block() && extent_.count > 0) *scale<Codec>(moment) = fitted;
+    return Codec::fit(Lanes::block_max(top), lowest);
+  }
 
-    const Codec codec(fitted);
+  /// Leaves in the second moment's `values` what their codes stand for.
+  template <class Codec, class Noise>
+  OTTAVA_INLINE void write_codes(Moment moment, Floats<Lanes>& values, const Noise& seeds,
+                                 Stream stream) const {
+    Run<typename Codec::Scale, kParts> fitted;
+    for (int part = 0; part < kParts; ++part) {
+      fitted[part] = fit<Codec>(&values[part * kPart]);
+      if (Lanes::leads_block() && part * kPart < extent_.count) {
+        scales<Codec>(moment)[part] = fitted[part];
+      }
+    }
+    Words words;
+    for (int part = 0; part < kParts; ++part) {
+      const Codec codec(fitted[part]);
+      OTTAVA_EACH_LANE
+      for (int i = 0; i < kPart; ++i) {
+        const int lane = part * kPart + i;
+        const Rounded rounded = codec.encode(values[lane], noise_at(seeds, lane, stream));
+        words[lane] = rounded.code;
+        if (moment == Moment::kSecond) values[lane] = rounded.value;
+      }
+    }
     Run<uint8_t, Lanes::kCount> codes;
     OTTAVA_EACH_LANE
-    for (int i = 0; i < Lanes::kCount; ++i) {
-      const uint32_t code = codec.encode(values[i], noise_at(seeds, i, stream));
-      codes[i] = static_cast<uint8_t>(code);
-      if (moment == Moment::kSecond) values[i] = codec.decode(code);
-    }
+    for (int i = 0; i < Lanes::kCount; ++i) codes[i] = static_cast<uint8_t>(words[i]);
     Lanes::write_padded(elements<uint8_t>(moment), codes, extent_.count);
   }
 

@@ -7,27 +7,40 @@
 
 namespace ottava::optim {
 
-/// The code of a magnitude within the format's range.
+struct Rounded {
+  uint32_t code;
+  float value;  ///< what the code stands for
+};
+
+/// Rounds a magnitude within the format's range.
 template <int ExponentBits, int MantissaBits>
-OTTAVA_INLINE uint32_t stochastic_code(MiniFloat<ExponentBits, MantissaBits> /*format*/,
-                                       float magnitude, uint32_t noise) {
+OTTAVA_INLINE Rounded round_magnitude(MiniFloat<ExponentBits, MantissaBits> /*format*/,
+                                      float magnitude, uint32_t noise) {
   using Mini = MiniFloat<ExponentBits, MantissaBits>;
   constexpr uint32_t kLowestNormal = power_of_two_bits(Mini::kMinExponent);
   // Doubles a normal value and lifts a subnormal one into the binade that this frees. Codes are
   // then evenly spaced in fp32's bit patterns.
   const float lifted = magnitude + float_of(larger(bits_of(magnitude), kLowestNormal));
-  return (bits_of(lifted) - kLowestNormal + (noise >> (32 - Mini::kDroppedBits))) >>
-         Mini::kDroppedBits;
+  const uint32_t noisy = bits_of(lifted) + (noise >> (32 - Mini::kDroppedBits));
+  const float rounded = float_of(noisy >> Mini::kDroppedBits << Mini::kDroppedBits);
+  return {(noisy - kLowestNormal) >> Mini::kDroppedBits,
+          smaller(0.5F * rounded, rounded - float_of(kLowestNormal))};
 }
 
-OTTAVA_INLINE uint32_t stochastic_code(HiF8 /*format*/, float magnitude, uint32_t noise) {
+OTTAVA_INLINE Rounded round_magnitude(HiF8 /*format*/, float magnitude, uint32_t noise) {
+  // Under the lowest value, the neighbours are zero and that value.
   constexpr uint32_t kLowest = power_of_two_bits(-22);
-  const bool tiny = bits_of(magnitude) < kLowest;
-  const uint32_t bits = bits_of(magnitude + float_of(tiny ? kLowest : 0));
+  const float lift = float_of(bits_of(magnitude) < kLowest ? kLowest : 0);
+  const uint32_t bits = bits_of(magnitude + lift);
   const int32_t exponent = static_cast<int32_t>(bits >> 23) - 127;
   const uint32_t dropped = HiF8::dropped_bits(larger(exponent, -exponent));
-  const uint32_t rounded = (bits + (noise >> (32 - dropped))) >> dropped << dropped;
-  return HiF8::encode_magnitude(float_of(rounded) - float_of(tiny ? kLowest : 0));
+  const float value = float_of((bits + (noise >> (32 - dropped))) >> dropped << dropped) - lift;
+  return {HiF8::encode_magnitude(value), value};
+}
+
+template <class F>
+OTTAVA_INLINE uint32_t stochastic_code(F format, float magnitude, uint32_t noise) {
+  return round_magnitude(format, magnitude, noise).code;
 }
 
 /// NaN and infinity are kept, and overflow gives infinity.

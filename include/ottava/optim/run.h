@@ -1,7 +1,7 @@
 // Runs of consecutive elements: the unit in which the optimizer is written once for all devices.
 //
 // A back end supplies a `Lanes` type, which says how a block of elements is shared out. A CPU
-// thread holds a whole block in one run; on CUDA, neighbouring threads hold a run each.
+// thread holds whole blocks in one run; on CUDA, neighbouring threads hold a run each.
 //
 //   kCount                          elements in a run
 //   read(from, count)               a Run of the first `count` elements, then zeros
@@ -17,6 +17,8 @@
 
 #if defined(__CUDA_ARCH__)
 #define OTTAVA_EACH_LANE _Pragma("unroll")
+#elif defined(__CUDACC__)
+#define OTTAVA_EACH_LANE
 #else
 // A loop that the host compiler unrolls first is vectorised badly, or not at all.
 #define OTTAVA_EACH_LANE _Pragma("GCC unroll 1")
@@ -25,7 +27,7 @@
 namespace ottava::optim {
 
 template <class T, int Count>
-struct alignas(Count * sizeof(T) < 64 ? 16 : 64) Run {
+struct alignas(Count * sizeof(T) < 64 ? alignof(T) : 64) Run {
   T values[Count];
 
   OTTAVA_INLINE T& operator[](int lane) { return values[lane]; }
