@@ -1,0 +1,89 @@
+// The optimizer's runs on CUDA (see ottava/optim/run.h).
+#pragma once
+
+#include "cuda/pack.h"
+#include "cuda/warp.h"
+#include "ottava/optim/run.h"
+#include "ottava/optim/states.h"
+
+namespace ottava::cuda {
+
+/// A thread's run is one 16-byte access of codes.
+inline constexpr int kRunLength = 16;
+static_assert(optim::kStatePadding % kRunLength == 0, "padding makes a short run of states whole");
+
+/// Neighbouring threads of a warp hold a block of `Block` elements between them.
+template <int Block>
+struct Lanes {
+  static constexpr int kCount = kRunLength;
+  static constexpr int kThreads = Block / kCount;
+
+  template <class T>
+  OTTAVA_DEVICE static optim::Run<T, kCount> read(const T* from, int count) {
+    assume_global(from);
+    return run_of(load_some<kCount>(from, count));
+  }
+
+  template <class T>
+  OTTAVA_DEVICE static void write(T* to, const optim::Run<T, kCount>& run, int count) {
+    assume_global(to);
+    store_some(to, packed(run), count);
+  }
+
+  template <class T>
+  OTTAVA_DEVICE static optim::Run<T, kCount> read_padded(const T* from, int count) {
+    assume_global(from);
+    return run_of(count > 0 ? load<kCount>(from) : Pack<T, kCount>{});
+  }
+
+  template <class T>
+  OTTAVA_DEVICE static void write_padded(T* to, const optim::Run<T, kCount>& run, int count) {
+    assume_global(to);
+    if (count > 0) store(to, packed(run));
+  }
+
+  /// Loads behind a branch on the dtype cannot start early, but this can, and takes no registers.
+  OTTAVA_DEVICE static void prefetch([[maybe_unused]] const void* address) {
+#if defined(__CUDA_ARCH__)
+    asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
+#endif
+  }
+
+  OTTAVA_DEVICE static uint32_t block_max(uint32_t bits) { return warp_max<kThreads>(bits); }
+  OTTAVA_DEVICE static uint32_t block_min(uint32_t bits) { return ~block_max(~bits); }
+  OTTAVA_DEVICE static bool leads_block() { return threadIdx.x % kThreads == 0; }
+
+ private:
+  // The compiler cannot tell this of a pointer that was itself read from memory.
+  OTTAVA_DEVICE static void assume_global([[maybe_unused]] const void* address) {
+#if defined(__CUDA_ARCH__)
+    __builtin_assume(__isGlobal(address));
+#endif
+  }
+
+  template <class T>
+  OTTAVA_DEVICE static optim::Run<T, kCount> run_of(const Pack<T, kCount>& pack) {
+    optim::Run<T, kCount> run;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) run[i] = from_raw_bits<T>(pack.raw(i));
+    return run;
+  }
+
+  template <class T>
+  OTTAVA_DEVICE static Pack<T, kCount> packed(const optim::Run<T, kCount>& run) {
+    Pack<T, kCount> pack{};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      // One permutation puts an element in its place, where a mask, a shift and an or are three.
+      constexpr int kPerWord = Pack<T, kCount>::kPerWord;
+      constexpr uint32_t kElement = (1U << (4 * sizeof(T))) - 1;
+      const int shift = i % kPerWord * 4 * static_cast<int>(sizeof(T));
+      const uint32_t selector = (0x3210U & ~(kElement << shift)) | (0x7654U & kElement) << shift;
+      uint32_t& word = pack.words[i / kPerWord];
+      word = shift == 0 ? raw_bits(run[i]) : __byte_perm(word, raw_bits(run[i]), selector);
+    }
+    return pack;
+  }
+};
+
+}  // namespace ottava::cuda
