@@ -7,6 +7,15 @@
 
 namespace ottava::fused {
 
+/// For values from 1 to 2^64, within a unit in the last place. On a GPU an IEEE division takes
+/// twice the instructions and a branch, which would keep the gate from the speed of memory.
+OTTAVA_INLINE float reciprocal(float value) {
+  const float guess = float_of(0x7EF311C7U - bits_of(value));  // within about 5%
+  const float error = fmaf(-value, guess, 1.0F);
+  const float close = fmaf(guess, fmaf(error, error, error), guess);
+  return fmaf(close, fmaf(-value, close, 1.0F), close);
+}
+
 /// 1 / (1 + e^-z), to a few units in the last place. Zero from -44 down, so never subnormal.
 OTTAVA_INLINE float sigmoid(float z) {
   constexpr float kLimit = 64.0F;
@@ -22,7 +31,7 @@ OTTAVA_INLINE float sigmoid(float z) {
   power = fmaf(power, part, 2.40226507e-1F);
   power = fmaf(power, part, 6.93147181e-1F);
   power = fmaf(power, part, 1.0F);
-  const float result = 1.0F / (1.0F + float_of(bits_of(power) + (bits_of(whole) << 23)));
+  const float result = reciprocal(1.0F + float_of(bits_of(power) + (bits_of(whole) << 23)));
   return exponent < kLimit ? result : 0.0F;
 }
 

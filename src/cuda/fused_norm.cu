@@ -1,0 +1,189 @@
+// RMSNorm, forward and backward. A team of threads reads a row to sum it, and again from cache to
+// write it. A team is a block, or a warp where one covers the row.
+#include "cuda/pack.h"
+#include "cuda/warp.h"
+#include "ottava/fused/jobs.h"
+
+namespace ottava::cuda {
+namespace {
+
+using fused::NormBackwardJob;
+using fused::NormJob;
+
+constexpr int kSpan = 8;
+constexpr int kThreads = fused::kSumSlots / kSpan;
+constexpr int kWarps = kThreads / kWarpSize;
+constexpr int kNarrowCols = kWarpSize * kSpan;
+
+using Span = float[kSpan];
+
+template <bool kNarrow>
+struct Team {
+  static OTTAVA_DEVICE int64_t index() {
+    return kNarrow ? int64_t{blockIdx.x} * kWarps + warp_index() : blockIdx.x;
+  }
+  static OTTAVA_DEVICE int member() {
+    return kNarrow ? lane_index() : static_cast<int>(threadIdx.x);
+  }
+
+  /// Calls `body` with the first column of each of this thread's spans.
+  template <class Body>
+  static OTTAVA_DEVICE void for_each_span(int64_t cols, const Body& body) {
+#pragma unroll 1
+    for (int64_t col = member() * kSpan; col < cols; col += fused::kSumSlots) body(col);
+  }
+
+  /// Adds the team's slots in the order that kSumSlots describes.
+  static OTTAVA_DEVICE float sum(const Span& slots) {
+    const float own = ((slots[0] + slots[1]) + (slots[2] + slots[3])) +
+                      ((slots[4] + slots[5]) + (slots[6] + slots[7]));
+    return kNarrow ? warp_sum(own) : block_sum(own);
+  }
+};
+
+template <class T>
+OTTAVA_DEVICE Pack<T, kSpan> load_span(const Matrix& matrix, int64_t row, int64_t col) {
+  const T* line = static_cast<const T*>(matrix.data) + row * matrix.row_stride;
+  return load_some<kSpan>(line + col, matrix.cols - col);
+}
+
+OTTAVA_DEVICE void read(const Matrix& matrix, int64_t row, int64_t col, Span& values) {
+  load_floats(matrix.data, matrix.dtype, row * matrix.row_stride + col, matrix.cols - col, values);
+}
+
+OTTAVA_DEVICE void write(const Matrix& matrix, int64_t row, int64_t col, const Span& values) {
+  store_floats(matrix.data, matrix.dtype, row * matrix.row_stride + col, matrix.cols - col, values);
+}
+
+OTTAVA_DEVICE void read_gains(const fused::Norm& norm, int64_t col, Span& gains) {
+  if (norm.weight) read(norm.weight, 0, col, gains);
+#pragma unroll
+  for (float& gain : gains) gain = norm.weight ? gain + norm.offset : 1.0F;
+}
+
+OTTAVA_DEVICE float rounded(float value, DType dtype) {
+  if (dtype == DType::kBF16) return to_float(from_float<BF16>(value));
+  return dtype == DType::kF16 ? to_float(from_float<F16>(value)) : value;
+}
+
+template <class T, bool kNarrow>
+__global__ void __launch_bounds__(kThreads) norm_kernel(const __grid_constant__ NormJob job) {
+  using Us = Team<kNarrow>;
+  const int64_t row = Us::index();
+  const int64_t cols = job.input.cols;
+  if (row >= job.input.rows) return;
+
+  Span squares = {};
+  Us::for_each_span(cols, [&](int64_t col) {
+    const auto x = load_span<T>(job.input, row, col);
+#pragma unroll
+    for (int i = 0; i < kSpan; ++i) squares[i] += x.value(i) * x.value(i);
+  });
+  const float factor = job.norm.factor(Us::sum(squares), cols);
+
+  uint32_t largest = 0;
+  Us::for_each_span(cols, [&](int64_t col) {
+    const auto x = load_span<T>(job.input, row, col);
+    Span y;
+    read_gains(job.norm, col, y);
+#pragma unroll
+    for (int i = 0; i < kSpan; ++i) {
+      y[i] *= x.value(i) * factor;
+      if (col + i < cols) largest = larger(largest, magnitude_bits(y[i]));
+    }
+    write(job.output.values, row, col, y);
+  });
+
+  const Matrix& amax = job.output.amax;
+  if (!amax) return;
+  largest = kNarrow ? warp_max(largest) : block_max(largest);
+  if (Us::member() != 0) return;
+  raise_amax(amax.at<float>(amax.rows == 1 ? 0 : row, 0),
+             magnitude_bits(rounded(float_of(largest), job.output.values.dtype)));
+}
+
+// A team walks down a band. Its column sums stay in shared memory, if they fit in `kSharedCols`.
+template <class T, int kSharedCols>
+__global__ void __launch_bounds__(kThreads)
+    norm_backward_kernel(const __grid_constant__ NormBackwardJob job) {
+  constexpr bool kNarrow = kSharedCols == kNarrowCols;
+  using Us = Team<kNarrow>;
+  alignas(16) __shared__ float shared_sums[kNarrow ? kWarps : 1][kSharedCols];
+  const int64_t band = Us::index();
+  const int64_t first = band * NormBackwardJob::kBandRows;
+  const int64_t end = smaller(first + NormBackwardJob::kBandRows, job.input.rows);
+  const int64_t cols = job.input.cols;
+
+#pragma unroll 1
+  for (int64_t row = first; row < end; ++row) {
+    Span squares = {};
+    Span products = {};
+    Us::for_each_span(cols, [&](int64_t col) {
+      const auto x = load_span<T>(job.input, row, col);
+      Span dy;
+      Span gains;
+      read(job.grad_output, row, col, dy);
+      read_gains(job.norm, col, gains);
+#pragma unroll
+      for (int i = 0; i < kSpan; ++i) {
+        squares[i] += x.value(i) * x.value(i);
+        products[i] += dy[i] * gains[i] * x.value(i);
+      }
+    });
+    const float square_sum = Us::sum(squares);
+    const fused::NormRow line(job.norm, square_sum, Us::sum(products), cols);
+
+    Us::for_each_span(cols, [&](int64_t col) {
+      const auto x = load_span<T>(job.input, row, col);
+      Span dy;
+      read(job.grad_output, row, col, dy);
+      if (job.grad_input) {
+        Span dx;
+        read_gains(job.norm, col, dx);
+#pragma unroll
+        for (int i = 0; i < kSpan; ++i) dx[i] = line.grad_input(x.value(i), dy[i], dx[i]);
+        store_some(job.grad_input.at<T>(row, 0) + col, pack_of<T>(dx), cols - col);
+      }
+      if (!job.band_sums) return;
+      float* total = job.band_sums.at<float>(band, 0) + col;
+      float* running = col < kSharedCols ? &shared_sums[kNarrow ? warp_index() : 0][col] : total;
+      Span sums;
+      unpack(load_some<kSpan>(running, row == first ? 0 : cols - col), sums);
+#pragma unroll
+      for (int i = 0; i < kSpan; ++i) sums[i] += line.grad_weight(x.value(i), dy[i]);
+      store_some(row + 1 == end ? total : running, pack_of<float>(sums), cols - col);
+    });
+  }
+}
+
+// Gives each of `teams` a warp of a narrow kernel, or as much of a block as its row fills.
+template <class Job>
+void launch_teams(const Context& context, void (*kernel)(Job), int64_t teams, const Job& job) {
+  const int64_t cols = job.input.cols;
+  if (cols <= kNarrowCols) return launch(context, kernel, ceil_div(teams, kWarps), kThreads, job);
+  const int64_t warps = smaller<int64_t>(ceil_div(cols, kNarrowCols), kWarps);
+  launch(context, kernel, teams, static_cast<int>(warps) * kWarpSize, job);
+}
+
+void norm(const Context& context, const NormJob& job) {
+  with_float_type(job.input.dtype, [&]<class T>(T) {
+    const bool narrow = job.input.cols <= kNarrowCols;
+    launch_teams(context, narrow ? norm_kernel<T, true> : norm_kernel<T, false>, job.input.rows,
+                 job);
+  });
+}
+
+void norm_backward(const Context& context, const NormBackwardJob& job) {
+  with_float_type(job.input.dtype, [&]<class T>(T) {
+    const int64_t cols = job.input.cols;
+    const auto wide = cols <= 4096 ? norm_backward_kernel<T, 4096> : norm_backward_kernel<T, 8192>;
+    launch_teams(context, cols <= kNarrowCols ? norm_backward_kernel<T, kNarrowCols> : wide,
+                 ceil_div(job.input.rows, NormBackwardJob::kBandRows), job);
+  });
+}
+
+const bool registered =
+    register_kernel(DeviceType::kCuda, &norm) && register_kernel(DeviceType::kCuda, &norm_backward);
+
+}  // namespace
+}  // namespace ottava::cuda

@@ -1,0 +1,134 @@
+#include <array>
+#include <vector>
+
+#include "harness/testing.h"
+#include "ottava/fused/block.h"
+#include "ottava/fused/jobs.h"
+
+namespace ottava::harness {
+namespace {
+
+using Results = std::vector<ScratchMatrix>;
+
+constexpr std::array kDTypes = {DType::kBF16, DType::kF32, DType::kF16};
+
+template <class Run>
+void expect_same_on_both(const Run& run) {
+  const Results actual = run(TestContext(DeviceType::kCuda));
+  const Results expected = run(TestContext(DeviceType::kCpu));
+  for (size_t i = 0; i < expected.size(); ++i) {
+    EXPECT_TRUE(same_bits(actual[i], expected[i])) << "result " << i;
+  }
+}
+
+ScratchMatrix zeros(const Context& context, int64_t rows, int64_t cols) {
+  ScratchMatrix matrix = make_matrix(context, DType::kF32, rows, cols);
+  context.run(CopyJob{.to = matrix});
+  return matrix;
+}
+
+TEST(CudaFused, NormMatchesTheCpu) {
+  unsigned n = 0;
+  for (const int64_t cols : {1, 100, 256, 257, 1000, 2049, 4096, 4104, 8201}) {
+    for (const Placement at : {Placement{}, Placement{1, 3}}) {
+      SCOPED_TRACE(testing::Message() << cols << " columns, offset " << at.offset);
+      const int64_t rows = cols <= 100 ? 133 : cols < 4000 ? 18 : 3;
+      const DType in = kDTypes[++n % 3];
+      const DType out = kDTypes[n / 3 % 3];
+      expect_same_on_both([&](const Context& context) {
+        const ScratchMatrix x = random_matrix(context, in, rows, cols, n, at);
+        const ScratchMatrix dy = random_matrix(context, out, rows, cols, n + 1, at);
+        const ScratchMatrix weight = random_matrix(context, kDTypes[n / 2 % 3], 1, cols, n + 2, at);
+        if (n % 7 == 0) x.store(1, 0, float_of(kInfinityBits));
+        const fused::Norm norm{n % 5 == 0 ? Matrix{} : Matrix(weight), 1e-5F,
+                               n % 4 == 0 ? 1.0F : 0.0F};
+        Results results = {make_matrix(context, out, rows, cols, at),
+                           make_matrix(context, DType::kF32, n % 4 < 2 ? 1 : rows, 1),
+                           make_matrix(context, in, rows, cols, at),
+                           make_matrix(context, DType::kF32, ceil_div(rows, 16), cols)};
+        fused::rms_norm(context, norm, x, results[0], results[1]);
+        context.run(fused::NormBackwardJob{norm, x, dy, results[2], results[3]});
+        return results;
+      });
+    }
+  }
+}
+
+TEST(CudaFused, GateMatchesTheCpu) {
+  unsigned n = 0;
+  for (const auto& [rows, cols] : {std::pair<int64_t, int64_t>{1, 1}, {70, 264}, {9, 301}}) {
+    for (const DType dtype : kDTypes) {
+      for (const int mode : {0, 1, 2, 3, 4}) {  // forward twice, backward twice, no recomputation
+        SCOPED_TRACE(testing::Message() << rows << " x " << cols << ", mode " << mode);
+        const Placement at{++n % 3 == 0 ? 1 : 0, n % 2 * 8};
+        expect_same_on_both([&, rows = rows, cols = cols](const Context& context) {
+          const ScratchMatrix gate = random_matrix(context, dtype, rows, cols, n, at, 20.0F);
+          const ScratchMatrix up = random_matrix(context, dtype, rows, cols, n + 1, at);
+          if (n % 7 == 0) gate.store(0, 0, float_of(kNanBits));
+          Results results;
+          const auto measured = [&](bool with_amax) {
+            fused::Measured result{
+                results.emplace_back(random_matrix(context, dtype, rows, cols, n + 2, at))};
+            if (!with_amax) return result;
+            result.amax = results.emplace_back(zeros(context, mode % 2 == 0 ? 1 : rows, 1));
+            if (mode % 2 == 1) result.column_amax = results.emplace_back(zeros(context, 1, cols));
+            return result;
+          };
+          fused::GateJob job{n % 2 == 0 ? fused::kSilu : fused::kGeluTanh, gate, up,
+                             measured(mode != 4)};
+          if (mode >= 2) {
+            job.grad_gate = measured(true);
+            job.grad_up = measured(true);
+            job.recompute = mode != 4;
+          }
+          context.run(job);
+          return results;
+        });
+      }
+    }
+  }
+}
+
+Results gated_mlp(const Context& context, const Recipe& recipe) {
+  constexpr int64_t kTokens = 19;
+  constexpr int64_t kWidth = 24;
+  constexpr int64_t kHidden = 40;
+  const auto result = [&](int64_t rows, int64_t cols) {
+    return make_matrix(context, DType::kF32, rows, cols);
+  };
+  const ScratchMatrix x = random_matrix(context, DType::kF32, kTokens, kWidth, 1);
+  const ScratchMatrix dy = random_matrix(context, DType::kF32, kTokens, kWidth, 2);
+  const ScratchMatrix gate_up = random_matrix(context, DType::kF32, 2 * kHidden, kWidth, 3);
+  const ScratchMatrix down = random_matrix(context, DType::kF32, kWidth, kHidden, 4);
+  const ScratchMatrix normalized = result(kTokens, kWidth);
+  const ScratchMatrix projected = result(kTokens, 2 * kHidden);
+  Results results = {result(kTokens, kWidth), result(kTokens, kWidth), result(2 * kHidden, kWidth),
+                     result(kWidth, kHidden)};
+
+  const fused::Norm norm{.epsilon = 1e-5F};
+  fused::rms_norm(context, norm, x, normalized);
+  const std::array forward = {
+      LinearForward{.input = normalized, .weight = gate_up, .output = projected},
+      LinearForward{.weight = down, .output = results[0]}};
+  fused::gated_mlp_forward(context, recipe, fused::kSilu, forward);
+  const std::array backward = {
+      LinearBackward{.weight_t = gate_up.t(), .grad_input = results[1], .grad_weight = results[2]},
+      LinearBackward{.grad_output = dy, .weight_t = down.t(), .grad_weight = results[3]}};
+  fused::gated_mlp_backward(context, recipe, fused::kSilu, backward,
+                            std::array<Matrix, 1>{projected}, {x.t(), norm});
+  return results;
+}
+
+TEST(CudaFused, AGatedMlpTracksTheCpu) {
+  for (const char* name : {"tensorwise", "rowwise", "blockwise"}) {
+    const Results actual = gated_mlp(TestContext(DeviceType::kCuda), parse_recipe(name));
+    const Results expected = gated_mlp(TestContext(DeviceType::kCpu), parse_recipe(name));
+    for (size_t i = 0; i < expected.size(); ++i) {
+      // The last bits of one product can change a few codes of the next.
+      EXPECT_LT(relative_error(actual[i], expected[i]), 0.02) << name << ", result " << i;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace ottava::harness
