@@ -95,10 +95,11 @@ class FittedCodec {
 
   /// Values under the block's range take the lowest code.
   [[nodiscard]] OTTAVA_INLINE Rounded encode(float value, uint32_t noise) const {
-    const uint32_t bits = bits_of(value);
-    const int32_t code = static_cast<int32_t>(bits - base_ + (noise >> (32 - shift_))) >> shift_;
-    const uint32_t kept = larger(code, static_cast<int32_t>(smaller(bits, 1U)));
-    return {kept, decode(kept)};
+    const uint32_t step = 1U << shift_;
+    const uint32_t noisy = larger(bits_of(value) + (noise >> (32 - shift_)), base_ + step);
+    const uint32_t bits = bits_of(value) == 0 ? 0 : noisy;
+    const uint32_t above_base = larger(static_cast<int32_t>(bits - base_), 0);
+    return {above_base >> shift_, float_of(bits & ~(step - 1))};
   }
 
  private:

@@ -150,6 +150,8 @@ class AdamW(Optimizer):
             raise ValueError(f"the state of parameter {slot.identity}: {error}") from None
         slot.checked_for = (_storage_options(group), local.device)
         self.state[parameter] = dict(slot.state)
+        if local.is_cuda:
+            self._skips.counts(local.device)  # moves them now, which a CUDA graph could not
         if self._ranks:
             self._ranks.place(parameter, slot)
         listens = group["grads"] is not None or group["step_in_backward"]

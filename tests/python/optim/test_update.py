@@ -1,5 +1,7 @@
 """The update against torch.optim.AdamW."""
 
+import random
+
 import pytest
 import torch
 from torch import nn
@@ -122,7 +124,6 @@ def test_total_update_follows_adamw(device, states, gradients):
 
     ours, theirs = total_updates(device, states, gradient_at, 1000)
     error, length = (ours - theirs).norm() / theirs.norm(), ours.norm() / theirs.norm()
-    print(f"error {error:.2%}, length {length:.4f}")
     assert error < (0.15 if states != "fp8" else 0.04 if gradients == "like" else 0.08)
     assert abs(length - 1) < 0.03
 
@@ -228,3 +229,47 @@ def test_a_step_invalidates_saved_tensors(device):
     AdamW([parameter]).step()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_parameters_update_does_not_depend_on_the_others(device, seed):
+    generator = random.Random(seed)
+    states, amsgrad = generator.choice(STATES), generator.random() < 0.5
+    dtypes = [torch.float32, torch.bfloat16, torch.float16]
+    starts = [
+        torch.randn(2, int(2 ** generator.uniform(0, 16)), device=device).to(
+            generator.choice(dtypes)
+        )
+        for _ in range(12)
+    ]
+
+    def run(stepping):
+        parameters = [nn.Parameter(start[0].clone()) for start in starts]
+        optimizer = AdamW(parameters, lr=0.01, states=states, amsgrad=amsgrad)
+        for index in stepping:
+            parameters[index].grad = starts[index][1]
+        for _ in range(3):
+            optimizer.step()
+        return parameters
+
+    alone = [run([index])[index] for index in range(12)]
+    torch.testing.assert_close(run(range(12)), alone, rtol=0, atol=0)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="CUDA graphs need a GPU")
+@pytest.mark.parametrize("offload", [False, True])
+def test_a_cuda_graph_follows_the_learning_rate(offload):
+    captured, eager = twins("cuda")
+    give_gradients(captured, eager)
+    lr = torch.zeros((), device="cuda")
+    optimizers = [AdamW(p, lr=lr, max_grad_norm=1.0, offload=offload) for p in (captured, eager)]
+    for optimizer in optimizers:
+        optimizer.step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        optimizers[0].step()
+    for rate in (0.1, 0.01, 0.5):
+        lr.fill_(rate)
+        graph.replay()
+        optimizers[1].step()
+    torch.testing.assert_close(captured, eager, rtol=0, atol=0)
