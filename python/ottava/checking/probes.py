@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from itertools import product
+from itertools import cycle, product
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,8 @@ from torch.testing import assert_close
 import ottava
 from ottava._ops import FLOAT_DTYPES
 from ottava.checking.session import check
-from ottava.experts import GroupedLinear
+from ottava.experts import Experts, GroupedLinear
+from ottava.fused import GatedMLP
 from ottava.optim import AdamW
 from ottava.weights.modes import MODES
 
@@ -64,6 +65,24 @@ def _experts(device: torch.device) -> None:
     for recipe in ottava.RECIPES:
         layer = GroupedLinear(len(ends), 128, 64, device, torch.bfloat16, recipe=recipe)
         _checked_pass(layer, _values(128, 128, device, torch.bfloat16), ends)
+        # Routed tokens are aligned for the single launch that some devices have.
+        choices = torch.rand(50, 4).topk(2).indices.to(device)
+        experts = Experts(4, 128, 128, device=device, dtype=torch.bfloat16, recipe=recipe)
+        tokens = _values(50, 128, device, torch.bfloat16)
+        _checked_pass(experts, tokens, choices, tokens.new_full((50, 2), 0.5))
+
+
+def _fused_blocks(device: torch.device) -> None:
+    x = _values(70, 96, device, torch.float32).requires_grad_()
+    for recipe, activation in zip(ottava.RECIPES, cycle(("silu", "gelu_tanh"))):
+        norm = nn.RMSNorm(96, device=device)
+        mlp = GatedMLP(96, 200, True, device, activation=activation, norm=norm, recipe=recipe)
+        inner = norm(x)
+        y = mlp.down_proj(mlp.act_fn(mlp.gate_proj(inner)) * mlp.up_proj(inner))
+        gradients = torch.autograd.grad(y, (x, *mlp.parameters()), y.detach().flip(0))
+        # A last bit's difference before a cast can move a code by a whole step.
+        for fused, apart in zip(_checked_pass(mlp, x), (y, *gradients), strict=True):
+            _assert_near(fused, apart, 0.02)
 
 
 def _held_weights(mode: str, device: torch.device) -> None:
@@ -110,6 +129,7 @@ def _assert_near(actual: Tensor, expected: Tensor, tolerance: float) -> None:
 PROBES: dict[str, Probe] = {
     **{f"casts and products, {recipe}": partial(_layers, recipe) for recipe in ottava.RECIPES},
     "decoding": _decoding,
+    "fused blocks": _fused_blocks,
     "grouped products": _experts,
     **{f"{mode} weights": partial(_held_weights, mode) for mode in MODES if mode != "plain"},
     **{
