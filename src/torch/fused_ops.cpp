@@ -159,6 +159,9 @@ Tensor backward(Tensors signals, OptionalTensor input, const OptionalTensor& nor
     require(dy.rows == views[0].rows, "the layers' gradients must have one number of tokens");
     const bool down = activation && i > 0 && i + 1 == count;
     const int64_t features = down ? views[0].cols / (count == 2 ? 2 : 1) : in_features;
+    require(amaxes[i].numel() >= saved_amax_count(recipe, true) &&
+                amaxes[i].numel() <= saved_amax_count(recipe, false),
+            "each layer needs the amaxes that its forward pass returned");
     LinearBackward& layer = layers[i];
     layer = {.grad_output = dy,
              .state = state_view(context, states, i),

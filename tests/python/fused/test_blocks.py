@@ -282,3 +282,15 @@ def test_a_llama_block_saves_little_over_half_as_much(device, recipe, hidden, ke
 def test_transformers_is_not_imported():
     code = "import sys, ottava.fused; sys.exit('transformers' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_check_sees_each_layer_inside_a_fused_block(device, recipe):
+    model = ottava.convert(build(device, num_hidden_layers=1), recipe)
+    reports = []
+    for each, count in ((unfuse(copy.deepcopy(model)), 0), (model, 2)):
+        with ottava.check(each) as check, Calls() as calls:
+            passes(each, device)
+        assert calls.counts["fused_forward"] == count
+        reports.append({(row.layer, row.product): row.calls for row in check.report().products})
+    assert len(reports[1]) == 7 * 3
+    assert reports[1] == reports[0]
