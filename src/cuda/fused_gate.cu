@@ -1,6 +1,6 @@
 // The gate, forward and backward. A block takes a tile, each warp a row of it at a time, and each
 // thread keeps the same eight columns, so that amaxes gather in registers.
-#include "cuda/pack.h"
+#include "cuda/span.h"
 #include "cuda/warp.h"
 #include "ottava/fused/jobs.h"
 
@@ -12,7 +12,6 @@ using fused::Measured;
 
 constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / kWarpSize;
-constexpr int kSpan = 8;
 constexpr int kTileRows = 64;
 constexpr int kTileCols = kWarpSize * kSpan;
 static_assert(kTileCols == kThreads, "each thread publishes one column's amax");
@@ -75,12 +74,6 @@ struct Writer {
 };
 
 template <class T>
-OTTAVA_DEVICE Pack<T, kSpan> load_span(const Matrix& matrix, int64_t row, int64_t col) {
-  const T* line = static_cast<const T*>(matrix.data) + row * matrix.row_stride;
-  return load_some<kSpan>(line + col, row < matrix.rows ? matrix.cols - col : 0);
-}
-
-template <class T>
 struct Operands {
   Pack<T, kSpan> gate;
   Pack<T, kSpan> up;
@@ -106,7 +99,8 @@ __global__ void __launch_bounds__(kThreads)
   Writer<T, kByColumn> up_writer;
 
   // The next row's loads are in flight during this row's arithmetic.
-  Operands<T> next = load_operands<T, kBackward>(job, first_row + warp_index(), col);
+  Operands<T> next =
+      load_operands<T, kBackward>(job, smaller(first_row + warp_index(), end - 1), col);
 #pragma unroll 1
   for (int64_t row = first_row + warp_index(); row < end; row += kWarps) {
     const Operands<T> in = next;

@@ -1,6 +1,6 @@
 // RMSNorm, forward and backward. A team of threads reads a row to sum it, and again from cache to
 // write it. A team is a block, or a warp where one covers the row.
-#include "cuda/pack.h"
+#include "cuda/span.h"
 #include "cuda/warp.h"
 #include "ottava/fused/jobs.h"
 
@@ -10,7 +10,6 @@ namespace {
 using fused::NormBackwardJob;
 using fused::NormJob;
 
-constexpr int kSpan = 8;
 constexpr int kThreads = fused::kSumSlots / kSpan;
 constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kNarrowCols = kWarpSize * kSpan;
@@ -40,12 +39,6 @@ struct Team {
     return kNarrow ? warp_sum(own) : block_sum(own);
   }
 };
-
-template <class T>
-OTTAVA_DEVICE Pack<T, kSpan> load_span(const Matrix& matrix, int64_t row, int64_t col) {
-  const T* line = static_cast<const T*>(matrix.data) + row * matrix.row_stride;
-  return load_some<kSpan>(line + col, matrix.cols - col);
-}
 
 OTTAVA_DEVICE void read(const Matrix& matrix, int64_t row, int64_t col, Span& values) {
   load_floats(matrix.data, matrix.dtype, row * matrix.row_stride + col, matrix.cols - col, values);
