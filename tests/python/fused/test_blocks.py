@@ -9,11 +9,17 @@ from collections import Counter
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import parallelize_module
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import ottava
+from ottava.distributed import ColwiseParallel, RowwiseParallel
 from ottava.fused import fusion_notes, unfuse
 from ottava.train.model import ByteModel
+from ottava.weights import MODES
 from reference import assert_identical, error
 
 transformers = pytest.importorskip("transformers")
@@ -219,6 +225,8 @@ def test_compiles_whole(device, family):
     torch.compiler.reset()
     model = build(device, family, num_hidden_layers=1, use_cache=False)
     ottava.convert(model, "delayed", exclude="lm_head")
+    if family == "bytes":
+        model.blocks[0] = checkpoint_wrapper(model.blocks[0])
     graphs = []
 
     def backend(graph, inputs):
@@ -231,27 +239,41 @@ def test_compiles_whole(device, family):
     assert "fused_backward" in graphs[0]
 
 
-def test_fsdp2_around_blocks_or_their_parts(device, tmp_path):
-    from torch.distributed.fsdp import fully_shard
-
-    model = ottava.convert(build(device, use_cache=False), WEIGHTS_ONLY)
-    expected = passes(unfuse(copy.deepcopy(model)), device)
+@pytest.fixture
+def mesh(device, tmp_path):
     backend = "nccl" if device.type == "cuda" else "gloo"
     torch.distributed.init_process_group(backend, f"file://{tmp_path}/store", rank=0, world_size=1)
-    try:
-        mesh = torch.distributed.init_device_mesh(device.type, (1,))
-        first, second = model.model.layers
-        for module in (first.input_layernorm, first.mlp, first, second, model):
-            fully_shard(module, mesh=mesh)
-        logits, *gradients = passes(model, device)
-        actual = [logits, *(gradient.to_local() for gradient in gradients)]
-        torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4)
-        assert fused_calls(model, device) == 3
-        assert list(fusion_notes(model).values()).count("fused") == 9
-        with pytest.raises(ValueError, match="before wrapping"):
-            unfuse(model)
-    finally:
-        torch.distributed.destroy_process_group()
+    yield torch.distributed.init_device_mesh(device.type, (1,))
+    torch.distributed.destroy_process_group()
+
+
+def assert_sharded_agrees(model, device, expected):
+    actual = [t.to_local() if isinstance(t, DTensor) else t for t in passes(model, device)]
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("weights", MODES)
+def test_fsdp2_around_blocks_or_their_parts(device, mesh, weights):
+    model = ottava.convert(build(device, use_cache=False), WEIGHTS_ONLY, weights=weights)
+    expected = passes(unfuse(copy.deepcopy(model)), device)
+    first, second = model.model.layers
+    for module in (first.input_layernorm, first.mlp, first, second, model):
+        fully_shard(module, mesh=mesh)
+    assert_sharded_agrees(model, device, expected)
+    assert fused_calls(model, device) == 3
+    assert list(fusion_notes(model).values()).count("fused") == 9
+    with pytest.raises(ValueError, match="before wrapping"):
+        unfuse(model)
+
+
+def test_tensor_parallel_layers_run_as_themselves(device, mesh):
+    model = ottava.convert(build(device, use_cache=False), "rowwise")
+    twin = copy.deepcopy(model)
+    plan = {"gate_proj": ColwiseParallel(), "up_proj": ColwiseParallel()}
+    parallelize_module(model.model.layers[0].mlp, mesh, plan | {"down_proj": RowwiseParallel()})
+    twin.model.layers[0].mlp.register_forward_hook(lambda *_: None)
+    assert_sharded_agrees(model, device, passes(twin, device))
+    assert list(fusion_notes(model).values()).count("fused") == 9
 
 
 def saved_bytes(model, device):
