@@ -73,12 +73,13 @@ class Float8Layer(nn.Module):
             self.state_on(parameter.device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        held = {name: p for name, p in self._parameters.items() if isinstance(p, Float8Weight)}
-        self._parameters.update(dict.fromkeys(held))
+        parameters: dict[str, Any] = self._parameters
+        held = {name: p for name, p in parameters.items() if isinstance(p, Float8Weight)}
+        parameters.update(dict.fromkeys(held))
         try:
-            super()._apply(fn, recurse)
+            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         finally:
-            self._parameters.update(held)
+            parameters.update(held)
         for weight in held.values():
             move(weight, fn)
         self._follow_parameters()
@@ -87,7 +88,7 @@ class Float8Layer(nn.Module):
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.scale_state is not None:
             destination[prefix + STATE_KEY] = self.scale_state
 
@@ -97,7 +98,7 @@ class Float8Layer(nn.Module):
         *_, errors = arguments
         saved = state_dict.pop(prefix + STATE_KEY, None)
         loads_weights = any(prefix + name in state_dict for name, _ in self.named_parameters())
-        super()._load_from_state_dict(state_dict, prefix, *arguments)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
         self._follow_parameters()
         state = self.scale_state
         if state is None:

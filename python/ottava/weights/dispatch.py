@@ -4,12 +4,16 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
+from ottava._ops import FLOAT_DTYPES, ops
 from ottava.weights.cached import Cached
+from ottava.weights.packed import Packed, Unpacked
+from ottava.weights.stepping import can_step, step
 from ottava.weights.store import Store, is_traced
+from ottava.weights.writes import write, written_tensors
 
 if TYPE_CHECKING:
     from ottava.weights.tensor import Float8Weight
@@ -26,9 +30,8 @@ torch.library.impl("ottava::weight_operand", "default", lambda weight, *_: [weig
 
 _SAME_VIEW = {aten.detach.default, aten.alias.default}
 _UNMARKED_VIEWS = {aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes}
-_COPIES = {aten.copy_, aten._foreach_copy_, aten.fill_, aten.zero_}
-# FSDP2 and DTensor build shards with these, and a shard must stay cached to be gathered in FP8.
-_SHARDING = {aten.new_zeros, aten.clone, aten._to_copy, aten._pin_memory, aten.constant_pad_nd}
+_CONVERSIONS = {aten._to_copy, aten.copy_, aten._foreach_copy_}
+_SHARDING = {aten.new_zeros, aten._to_copy, aten._pin_memory, aten.constant_pad_nd}
 
 
 def no_raw_memory(weight: "Float8Weight") -> RuntimeError:
@@ -44,6 +47,8 @@ def run(kind: type["Float8Weight"], func: OpOverload, args: Any, kwargs: dict[st
         weight = args[0]
         parts = weight.fp8_operand(*args[1:]) or (weight.read(),)
         return [part for part in parts if part is not None]
+    if func is ops.adamw_update.default and can_step(kind, args[0]):
+        return step(*args)
     if _is_composite(func):  # as under inference_mode; its parts tell whether it makes a view
         return func.decompose(*args, **kwargs)
     if func is aten.detach_.default:
@@ -53,17 +58,29 @@ def run(kind: type["Float8Weight"], func: OpOverload, args: Any, kwargs: dict[st
             f"{func} cannot change the shape or memory of a {args[0].store.mode} weight; "
             "assign to its .data instead"
         )
+    if func.overloadpacket is aten.set_:
+        raise no_raw_memory(args[1])
     if (func.is_view or func.overloadpacket in _UNMARKED_VIEWS) and isinstance(args[0], kind):
         return _view(func, args[0], args[1:], kwargs)
-    written = _written(func, args, kwargs)
+    written = written_tensors(func, args, kwargs)
     if any(isinstance(tensor, kind) for tensor in written):
-        return _write(kind, func, args, kwargs, written)
+        return write(kind, func, args, kwargs, written)
+    return _read(kind, func, args, kwargs)
 
-    args_read, kwargs_read = tree_map_only(kind, kind.read, (args, kwargs))
-    result = func(*args_read, **kwargs_read)
-    if args and isinstance(args[0], kind) and _stays_held(func, args[0], result, kwargs):
-        store = args[0].store
-        return kind(store.holding(result, store.layout.for_tensor(result)), result.dtype)
+
+def _read(kind: type["Float8Weight"], func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    source = args[0] if args and isinstance(args[0], kind) else None
+    if source is not None and (held := _from_packed(func, source, args[1:], kwargs)) is not None:
+        return held
+    if func is aten.cat.default and (flat := _flattened(kind, args[0])) is not None:
+        return flat
+    if source is not None and func is aten._to_copy.default:
+        kwargs = kwargs | {"dtype": kwargs.get("dtype") or source.dtype}
+    values = kind.exact if func.overloadpacket in _CONVERSIONS else kind.read
+    args, kwargs = tree_map_only(kind, values, (args, kwargs))
+    result = func(*args, **kwargs)
+    if source is not None and isinstance(source.store, Cached):
+        return _from_cached(func, source, result, kwargs)
     return result
 
 
@@ -90,58 +107,52 @@ def _view(func: OpOverload, weight: "Float8Weight", args: Any, kwargs: dict[str,
     return like(shapes) if isinstance(shapes, Tensor) else [like(shape) for shape in shapes]
 
 
-@cache
-def _written_arguments(func: OpOverload) -> tuple[tuple[int, str], ...]:
-    arguments = func._schema.arguments
-    if func.namespace == "c10d" and func._schema.name.endswith("_"):
-        return ((0, arguments[0].name),)  # these schemas mark no write
-    return tuple(
-        (index, argument.name)
-        for index, argument in enumerate(arguments)
-        if argument.alias_info and argument.alias_info.is_write
+def _from_cached(func: OpOverload, weight: "Float8Weight", result: Any, kwargs: Any) -> Any:
+    """FSDP2 and DTensor build shards with copies, and only a cached one is gathered in FP8."""
+    packet = func.overloadpacket
+    if packet not in _SHARDING and not (packet is aten.empty_like and kwargs.get("device")):
+        return result
+    if not result.is_floating_point() or not result.is_contiguous() or is_traced(result):
+        return result
+    return _new(
+        weight, Cached.holding(result, weight.store.layout.for_tensor(result)), result.dtype
     )
 
 
-def _written(func: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    return [
-        tensor
-        for index, name in _written_arguments(func)
-        for tensor in tree_leaves(args[index] if index < len(args) else kwargs.get(name))
-    ]
+def _from_packed(func: OpOverload, weight: "Float8Weight", args: Any, kwargs: Any) -> Any:
+    """A copy stays packed when a module converts its Parameter, or the device alone changes.
+
+    Any other is an ordinary tensor, which may become a master weight or an optimizer's state.
+    """
+    store = weight.store
+    if not isinstance(store, Packed) or not weight.is_whole or is_traced(store.codes):
+        return None
+    converting = isinstance(weight, nn.Parameter) and not torch.is_grad_enabled()
+    dtype, device = kwargs.get("dtype") or weight.dtype, kwargs.get("device") or weight.device
+    if func is aten._to_copy.default and dtype in FLOAT_DTYPES:
+        if converting or (dtype == weight.dtype and device != weight.device):
+            with torch.inference_mode(False):
+                return _new(weight, store.copied(lambda part: part.to(device, copy=True)), dtype)
+    elif converting and func is aten.empty_like.default:
+        if kwargs.get("device") and not kwargs.get("dtype"):  # to_empty
+            return _new(weight, store.zeros_on(device), dtype)
+    elif converting and func is aten.new_zeros.default and dtype in FLOAT_DTYPES:
+        zeros = func(store.codes, *args, **kwargs | {"dtype": dtype})
+        return _new(weight, Unpacked(store.layout.for_tensor(zeros), zeros), dtype)
+    return None
 
 
-def _write(
-    kind: type["Float8Weight"],
-    func: OpOverload,
-    args: Any,
-    kwargs: dict[str, Any],
-    written: list[Any],
-) -> Any:
-    opened: dict[Store, Tensor] = {}
-    weights: dict[int, Tensor] = {}
-
-    def open_values(weight: "Float8Weight") -> Tensor:
-        if weight.store not in opened:
-            opened[weight.store] = weight.store.exact()
-        values = weight.within(opened[weight.store])
-        weights[id(values)] = weight
-        return values
-
-    args, kwargs = tree_map_only(kind, open_values, (args, kwargs))
-    result = func(*args, **kwargs)
-    by_mode: dict[type[Store], dict[Store, Tensor]] = {}
-    for tensor in written:
-        if isinstance(tensor, kind):
-            by_mode.setdefault(type(tensor.store), {})[tensor.store] = opened[tensor.store]
-    for mode, stores in by_mode.items():
-        mode.commit(list(stores.items()), func.overloadpacket not in _COPIES)
-    return tree_map_only(Tensor, lambda tensor: weights.get(id(tensor), tensor), result)
+def _flattened(kind: type["Float8Weight"], tensors: list[Tensor]) -> Tensor | None:
+    """`cat` of flat tensors, if their dtype is too narrow for the packed weights among them."""
+    packed = [t for t in tensors if isinstance(t, kind) and t.store.mode == Packed.mode]
+    if not packed or any(t.ndim != 1 or t.dtype != packed[0].dtype for t in tensors):
+        return None
+    if packed[0].dtype.itemsize >= 4 or torch.compiler.is_compiling():
+        return None
+    values = torch.cat([t.exact() if isinstance(t, kind) else t for t in tensors])
+    layout = packed[0].store.layout.for_tensor(values)
+    return _new(packed[0], Unpacked(layout, values), packed[0].dtype)
 
 
-def _stays_held(func: OpOverload, weight: "Float8Weight", result: Any, kwargs: Any) -> bool:
-    """Whether a new tensor made from a weight is one too, rather than an ordinary tensor."""
-    packet = func.overloadpacket
-    to_empty = packet is aten.empty_like and kwargs.get("device") is not None
-    if not (to_empty or packet in _SHARDING):
-        return False
-    return result.is_floating_point() and result.is_contiguous() and not is_traced(result)
+def _new(like: "Float8Weight", store: Store, dtype: torch.dtype) -> "Float8Weight":
+    return type(like)(store, dtype)

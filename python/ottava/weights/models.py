@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable
 
-from torch import Tensor, nn
+from torch import nn
 
 from ottava.layer import Float8Layer
 from ottava.recipe import Recipe
+from ottava.selection import weight_names
 from ottava.weights.checkpoints import guard_state_dicts
 from ottava.weights.modes import check_holdable, check_mode, hold, mode_of
 
@@ -14,11 +15,8 @@ def check_weights(layers: Iterable[nn.Module], mode: str, recipe: Recipe) -> Non
     """Refuses what `hold_weights` could not do, before any layer changes."""
     check_mode(mode, recipe)
     for layer in layers:
-        if mode != "plain" and not any(p is not None and p.ndim > 1 for p in _own(layer)):
-            raise ValueError(f"the weight of {layer} is no Parameter, so it cannot be {mode}")
-        for name, parameter in layer.named_parameters(recurse=False):
-            if parameter.ndim > 1:
-                check_holdable(parameter, mode, f"the {name} of {layer}")
+        for name in weight_names(layer):
+            check_holdable(getattr(layer, name), mode, f"the {name} of {layer}")
 
 
 def hold_weights(model: nn.Module, layers: Iterable[nn.Module], mode: str, recipe: Recipe) -> None:
@@ -30,14 +28,10 @@ def hold_weights(model: nn.Module, layers: Iterable[nn.Module], mode: str, recip
     fp8_layers = (layer for layer in model.modules() if isinstance(layer, Float8Layer))
     used = {id(weight) for layer in fp8_layers for weight in layer.weights()}
     for module in model.modules():
-        for weight in _own(module):
-            if weight is None or mode_of(weight) == "plain":
+        for weight in module.parameters(recurse=False):
+            if mode_of(weight) == "plain":
                 continue
             if id(weight) in used:
                 guard_state_dicts(module)
             elif "_fp8_skipped" in vars(module):
                 hold(weight, "plain", recipe)
-
-
-def _own(module: nn.Module) -> Iterable[Tensor | None]:
-    return module._parameters.values()

@@ -1,11 +1,13 @@
 """Changing how a Parameter is held, while it stays the same object."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ottava.recipe import Recipe
+from ottava.weights.packed import Packed
 from ottava.weights.tensor import STORES, Float8Weight, wrap
 
 MODES = ("plain", *STORES)
@@ -42,15 +44,23 @@ def check_holdable(weight: Tensor, mode: str, name: str = "this weight") -> None
 
 
 def hold(weight: Tensor, mode: str, recipe: Recipe, transposed: bool = False) -> None:
-    """Puts a Parameter in one of `MODES`, in place. `transposed` says that it is [in, out]."""
+    """Puts a Parameter in one of `MODES`, in place. `transposed` says that it is [in, out].
+
+    A frozen weight is packed without its remainder, also if it was packed before.
+    """
     check_mode(mode, recipe)
     check_holdable(weight, mode)
     with torch.inference_mode(False):
         if mode == "plain":
             if isinstance(weight, Float8Weight):
-                become(weight, nn.Parameter(weight.export().to(weight.device, weight.dtype)))
+                become(weight, nn.Parameter(weight.export().to(weight.dtype)))
         elif not _is_held(weight, mode, recipe, transposed):
             become(weight, wrap(weight, mode, recipe.text, transposed))
+    if isinstance(weight, Float8Weight) and isinstance(weight.store, Packed):
+        if weight.requires_grad:
+            weight.store.need_remainder()
+        else:
+            weight.store.drop_remainder()
 
 
 def _is_held(weight: Tensor, mode: str, recipe: Recipe, transposed: bool) -> bool:
@@ -70,10 +80,11 @@ def move(weight: Float8Weight, function: Callable[[Tensor], Tensor]) -> None:
     weight.grad = gradient
 
 
-def become(weight: Tensor, other: Tensor) -> None:
+def become(weight: Any, other: Any) -> None:
     """Gives a Parameter the type and contents of `other`, which is used up."""
-    if type(weight) is type(other) and weight.is_meta == other.is_meta:
-        weight.data = other
+    same_type = isinstance(weight, Float8Weight) and isinstance(other, Float8Weight)
+    if same_type and weight.is_meta == other.is_meta:
+        weight.take_over(other)
         return
     # torch.utils.swap_tensors would refuse a Parameter that compiled code refers to weakly.
     attributes = weight.attributes() if isinstance(weight, Float8Weight) else dict(vars(weight))

@@ -44,6 +44,10 @@ class Layout:
         """The same recipe, for another shape or device."""
         return Layout.of(like, self.recipe, self.transposed)
 
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
     def sides(self, transposed: bool) -> tuple[int, int]:
         rows, cols = math.prod(self.shape[:-1]), self.shape[-1] if self.shape else 1
         return (cols, rows) if transposed else (rows, cols)
@@ -91,8 +95,8 @@ class Store(ABC):
         """The values with all their bits, for code outside ottava to keep."""
 
     @abstractmethod
-    def operand(self, transposed: bool) -> Operand:
-        """The matrix or its transpose, in FP8."""
+    def operand(self, transposed: bool) -> Operand | None:
+        """The matrix or its transpose, if this store has them in FP8."""
 
     @abstractmethod
     def copied(self, move: Callable[[Tensor], Tensor]) -> Self:

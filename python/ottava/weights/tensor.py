@@ -10,9 +10,10 @@ from torch.optim.optimizer import _foreach_supported_types
 
 from ottava.weights import dispatch
 from ottava.weights.cached import Cached
+from ottava.weights.packed import Packed
 from ottava.weights.store import Layout, Operand, Store, weight_cast
 
-STORES: dict[str, type[Store]] = {store.mode: store for store in (Cached,)}
+STORES: dict[str, type[Store]] = {store.mode: store for store in (Cached, Packed)}
 
 _STORED_VERSION = 1
 _PART = "fp8_"  # a store's part NAME is the weight's attribute fp8_NAME
@@ -33,7 +34,7 @@ class Float8Weight(Tensor):
     ) -> "Float8Weight":
         sizes, strides, offset = view or (store.layout.shape, None, None)
         with torch.inference_mode(inference):
-            self: Float8Weight = Tensor._make_wrapper_subclass(  # type: ignore[assignment]
+            self: Float8Weight = Tensor._make_wrapper_subclass(
                 cls, sizes, strides, offset, dtype=dtype, device=store.device
             )
         torch._C._set_throw_on_mutable_data_ptr(self)
@@ -58,6 +59,10 @@ class Float8Weight(Tensor):
         """An ordinary tensor of this dtype, which must be neither changed nor kept."""
         return self.within(self.store.read(self.dtype))
 
+    def exact(self) -> Tensor:
+        """The same with every bit, which for a packed weight takes fp32."""
+        return self.within(self.store.exact())
+
     def export(self) -> Tensor:
         """An ordinary tensor with every bit: a cached weight's memory, or a packed one's copy."""
         return self.within(self.store.export())
@@ -76,7 +81,7 @@ class Float8Weight(Tensor):
     def holding(self, values: Tensor) -> "Float8Weight":
         """A weight in this one's mode with other values, whose memory it may share."""
         layout = self.store.layout
-        if isinstance(values, Float8Weight) and values.store.mode == self.store.mode:
+        if isinstance(values, Float8Weight) and type(values.store) is type(self.store):
             other = values.store.layout
             if (other.recipe, other.transposed) == (layout.recipe, layout.transposed):
                 return values.detach()  # type: ignore[return-value]
@@ -91,7 +96,10 @@ class Float8Weight(Tensor):
     def data(self, values: Tensor) -> None:
         if not isinstance(values, Tensor):
             raise TypeError(f"a weight's data must be a tensor, not {type(values).__name__}")
-        other = self.holding(values)
+        self.take_over(self.holding(values))
+
+    def take_over(self, other: "Float8Weight") -> None:
+        """Becomes an alias of `other`, as an assignment to `data` makes an ordinary tensor."""
         Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
         self.store, self.is_whole = other.store, other.is_whole
 
@@ -169,10 +177,11 @@ class Float8Weight(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if not isinstance(self, torch.nn.Parameter):
-            return self.export().__reduce_ex__(protocol)
+            return self.export().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
         layout = self.store.layout
-        how = self.store.mode, layout.recipe, layout.transposed
-        values = self.within(self.store.exact()).detach()
+        one_byte = isinstance(self.store, Packed) and not self.store.has_remainder
+        how = self.store.mode, layout.recipe, layout.transposed, one_byte
+        values = self.exact().detach()
         state = values, self.dtype, how, self.requires_grad, self.attributes()
         return _unpickle, (_STORED_VERSION, *state)
 
@@ -194,12 +203,27 @@ def wrap(
 def _unpickle(version: int, *state: Any) -> Float8Weight:
     if version != _STORED_VERSION:
         raise ValueError(f"a weight stored in version {version} needs a newer ottava")
-    values, dtype, (mode, recipe, transposed), requires_grad, attributes = state
+    values, dtype, (mode, recipe, transposed, one_byte), requires_grad, attributes = state
     weight = wrap(values, mode, recipe, transposed, dtype)
+    if one_byte and isinstance(weight.store, Packed):
+        weight.store.drop_remainder()
     weight.requires_grad = requires_grad
     vars(weight).update(attributes)
     return weight
 
 
+def _can_take_data(tensor: Tensor, data: Tensor) -> Any:
+    """Asked by `tensor.data = data`, which would leave an ordinary tensor pointing at nothing."""
+    if isinstance(data, Float8Weight) and not isinstance(tensor, Float8Weight):
+        raise RuntimeError(
+            f"an ordinary tensor cannot share a {data.store.mode} weight's memory: "
+            "assign a clone() of it to .data, or use copy_()"
+        )
+    return dispatch.aten._has_compatible_shallow_copy_type.default.decompose(tensor, data)
+
+
+# Only tensor subclasses have this dispatch key, and it comes before the one that would say yes.
+_aten = torch.library.Library("aten", "IMPL")
+_aten.impl("_has_compatible_shallow_copy_type", _can_take_data, "PythonTLSSnapshot")
 torch.serialization.add_safe_globals([_unpickle])
 _foreach_supported_types.append(Float8Weight)

@@ -1,0 +1,50 @@
+"""A micro-batch of a layer, and an AdamW step, tokens x inputs x outputs, in each weights mode."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from torch import nn
+
+import ottava
+from ottava.bench.case import Case, Job, Options, Shape
+from ottava.bench.floor import layer_products
+from ottava.bench.suites.layer import training_pass
+from ottava.weights import MODES
+
+
+def shapes(options: Options) -> list[Shape]:
+    return [Shape((16, 128, 128) if options.quick else (64, 4096, 4096))]
+
+
+def cases(shape: Shape, options: Options) -> Iterator[Case]:
+    tokens, inputs, outputs = shape.sizes
+    x = options.random(tokens, inputs, shape.layout).requires_grad_()
+    grad_output = options.random(tokens, outputs)
+
+    def layer(recipe: str, mode: str) -> nn.Linear:
+        plain = nn.Linear(inputs, outputs, False, options.device, options.dtype)
+        return ottava.convert(plain, recipe, weights=mode)
+
+    def micro_batch(recipe: str, mode: str) -> Job:
+        return training_pass(layer(recipe, mode), x, grad_output, compile=False)
+
+    def step(recipe: str, mode: str) -> Job:
+        """With the next pass, which makes whatever casts the step has left to do."""
+        stepped = layer(recipe, mode)
+        stepped.weight.grad = options.random(outputs, inputs)
+        optimizer = ottava.optim.AdamW(stepped.parameters())
+        next_pass = training_pass(stepped, x, grad_output, compile=False)
+        return lambda: (optimizer.step(), next_pass())
+
+    products = partial(layer_products, tokens, inputs, outputs, options)
+    cast_bytes = tokens * (inputs + outputs) * (x.element_size() + 2)
+    # The gradient and its norm; the weight and two moments, read and written.
+    step_bytes = inputs * outputs * (4 * x.element_size() + 4)
+    rows = ("micro-batch", micro_batch, 0), ("with a step", step, step_bytes)
+    for recipe in options.recipes:
+        for name, job, moved in (
+            ("micro-batch", micro_batch, 0),
+            ("with a step", step, step_bytes),
+        ):
+            contenders = {f"ottava {mode}": partial(job, recipe, mode) for mode in MODES}
+            yield Case(f"{recipe}, {name}", contenders, cast_bytes + moved, products)

@@ -1,0 +1,56 @@
+"""ottava's AdamW on held weights: a packed one is updated where it is, without being unpacked."""
+
+from typing import TYPE_CHECKING, Any
+
+from torch.library import register_fake
+
+from ottava._ops import ops
+from ottava.weights.cached import Cached
+from ottava.weights.packed import Packed
+
+if TYPE_CHECKING:
+    from ottava.weights.tensor import Float8Weight
+
+
+@register_fake("ottava::adamw_update_packed")
+def _(*arguments: Any) -> None:
+    return None
+
+
+def can_step(kind: type["Float8Weight"], weights: list[Any]) -> bool:
+    """Whether `step` takes these; any others go the way of every operator that writes."""
+    return all(
+        isinstance(weight, kind)
+        and (type(weight.store) is Cached or (type(weight.store) is Packed and weight.is_whole))
+        for weight in weights
+    )
+
+
+def step(weights: list["Float8Weight"], *arguments: Any) -> None:
+    """ops.adamw_update, in one call for each mode."""
+    cached = {i: w.store for i, w in enumerate(weights) if isinstance(w.store, Cached)}
+    packed = {i: w.store for i, w in enumerate(weights) if isinstance(w.store, Packed)}
+    if cached:
+        ops.adamw_update([weights[i].exact() for i in cached], *_select(list(cached), *arguments))
+        Cached.commit([(store, store.values) for store in cached.values()], arithmetic=True)
+    if packed:
+        stores = packed.values()
+        for store in stores:
+            store.need_remainder()
+        ops.adamw_update_packed(
+            [store.codes for store in stores],
+            [store.remainder for store in stores],
+            [side for store in stores for side in store.layout.sides(False)],
+            " ".join(store.layout.cast for store in stores),
+            *_select(list(packed), *arguments),
+        )
+
+
+def _select(chosen: list[int], *arguments: Any) -> tuple[Any, ...]:
+    """The arguments for some of the parameters."""
+    *lists, noise = arguments[:5]  # gradients, their scales if any, moments and steps
+    return (
+        *([each[i] for i in chosen] if each else [] for each in lists),
+        [number for i in chosen for number in noise[2 * i : 2 * i + 2]],
+        *arguments[5:],
+    )

@@ -1,0 +1,125 @@
+"""An operator that writes to weights runs on their exact values, and their stores then commit."""
+
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.futures import Future
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ottava.weights.packed import Packed
+from ottava.weights.store import Store
+
+if TYPE_CHECKING:
+    from ottava.weights.tensor import Float8Weight
+
+aten: Any = torch.ops.aten
+
+_COPIES = {aten.copy_, aten._foreach_copy_, aten.fill_, aten.zero_}
+
+
+def written_tensors(func: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that a call changes."""
+    return [
+        tensor
+        for index, name in _written_arguments(func)
+        for tensor in tree_leaves(args[index] if index < len(args) else kwargs.get(name))
+    ]
+
+
+@cache
+def _written_arguments(func: OpOverload) -> tuple[tuple[int, str], ...]:
+    arguments = func._schema.arguments
+    if func.namespace == "c10d" and func._schema.name.endswith("_"):
+        return ((0, arguments[0].name),)  # these schemas mark no write
+    return tuple(
+        (index, argument.name)
+        for index, argument in enumerate(arguments)
+        if argument.alias_info and argument.alias_info.is_write
+    )
+
+
+def write(
+    kind: type["Float8Weight"], func: OpOverload, args: Any, kwargs: Any, written: list[Any]
+) -> Any:
+    """Runs an operator that changes `written`, some of which are weights."""
+    weights = [tensor for tensor in written if isinstance(tensor, kind)]
+    packed = [weight for weight in weights if weight.store.mode == Packed.mode]
+    if func is aten.copy_.default and len(packed) == 1 and _copy_packed(kind, *args[:2]):
+        return args[0]
+    if packed and _is_separable(func, args):  # unpack one weight at a time
+        for i in range(len(args[0])):
+            func(*(arg[i : i + 1] if isinstance(arg, list) else arg for arg in args), **kwargs)
+        return None
+
+    # Most operators want one dtype, so a packed weight's fp32 values draw its peers up with them.
+    # Only a broadcast sends those values: other collectives may meet ordinary tensors.
+    collective = func.namespace == "c10d"
+    exact = not collective or func._schema.name == "c10d::broadcast_"
+    narrow = {weight.dtype for weight in packed if weight.dtype.itemsize < 4}
+    written_ids = set(map(id, written))
+    opened: dict[Store, Tensor] = {}
+    originals: dict[int, Tensor] = {}
+    converted: list[tuple[Tensor, Tensor]] = []
+
+    def prepare(tensor: Tensor) -> Tensor:
+        values = tensor
+        if isinstance(tensor, kind):
+            if tensor.store not in opened:
+                opened[tensor.store] = tensor.store.exact()
+            values = tensor.within(opened[tensor.store])
+        argument = values
+        if tensor.dtype in narrow:
+            argument = values.float() if exact else values.to(tensor.dtype)
+        if argument is not values and id(tensor) in written_ids:
+            converted.append((values, argument))
+        originals[id(argument)] = tensor
+        return argument
+
+    args, kwargs = tree_map_only(Tensor if narrow else kind, prepare, (args, kwargs))
+    result = func(*args, **kwargs)
+    if collective and packed:
+        result = _awaited(result)
+    for values, argument in converted:
+        values.copy_(argument)
+    stores = dict.fromkeys(weight.store for weight in weights)
+    for store_type in {type(store) for store in stores}:
+        store_type.commit(
+            [(store, opened[store]) for store in stores if type(store) is store_type],
+            arithmetic=not collective and func.overloadpacket not in _COPIES,
+        )
+    return tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
+
+
+def _copy_packed(kind: type["Float8Weight"], target: "Float8Weight", source: Any) -> bool:
+    """Copies bytes between weights of one layout, which is also how a compiled write ends."""
+    if not (isinstance(source, kind) and source.is_whole and target.is_whole):
+        return False
+    to, other = target.store, source.store
+    if not (isinstance(to, Packed) and isinstance(other, Packed) and to.layout == other.layout):
+        return False
+    to.assign(other.codes, other.remainder)
+    return True
+
+
+def _is_separable(func: OpOverload, args: Any) -> bool:
+    """Whether this is an operator over lists, of which each position stands alone."""
+    over_lists = func._schema.name.startswith(("aten::_foreach_", "aten::_fused_"))
+    # The Tensor overloads may hold one scalar for each position in a single tensor.
+    return over_lists and func._overloadname != "Tensor" and len(args[0]) > 1
+
+
+def _awaited(result: Any) -> Any:
+    """A packed weight can take a collective's values only once they have arrived."""
+    work = dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
+    if work is None:
+        return result
+    work.wait()
+    if isinstance(result, tuple):
+        return result
+    done: Future[list[Tensor]] = Future()  # a second wait for a gloo receive never ends
+    done.set_result([])
+    return torch._C._distributed_c10d._create_work_from_future(done).boxed()  # type: ignore[attr-defined]
