@@ -20,7 +20,7 @@ void recode(const Context& context, const optim::RecodeJob& job) {
   });
 }
 
-const bool registered = register_kernel(DeviceType::kCpu, &update<optim::Dense, 512>) &&
+const bool registered = register_kernel(DeviceType::kCpu, &update<optim::Dense, 256>) &&
                         register_kernel(DeviceType::kCpu, &recode);
 
 }  // namespace

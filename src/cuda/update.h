@@ -10,11 +10,11 @@ namespace ottava::cuda {
 inline constexpr int kUpdateThreads = 128;
 inline constexpr int64_t kUpdateTile = kUpdateThreads * kRunLength;
 
-/// Blocks on a multiprocessor, which leave a thread 128 or 255 registers. Only E4M3 converts in
-/// hardware, and other conversions would spill from 128.
+/// The most blocks on a multiprocessor that leave a thread enough registers not to spill.
 template <class S, class Parameter>
-inline constexpr int kUpdateBlocks =
-    std::is_same_v<Parameter, optim::Dense> && !std::is_same_v<S, optim::HiF8States> ? 4 : 2;
+inline constexpr int kUpdateBlocks = 2;
+template <class S>
+inline constexpr int kUpdateBlocks<S, optim::Dense> = std::is_same_v<S, optim::HiF8States> ? 3 : 4;
 
 template <class Parameter>
 using UpdateList = TensorList<optim::Update<Parameter>>;
@@ -62,7 +62,7 @@ void update(const Context& context, const optim::UpdateJob<Parameter>& job) {
   if (list.tiles == 0) return;
 
   // Several waves of blocks even out shares that take different times.
-  const int64_t blocks = resident_blocks(list.tiles, 1, 32);
+  const int64_t blocks = resident_blocks(list.tiles, 1, 24);
   optim::with_states(job.settings.states, [&]<class S>(S) {
     launch(context, update_kernel<S, Parameter>, blocks, kUpdateThreads, list, coefficients,
            job.settings.verdict);

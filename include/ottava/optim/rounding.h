@@ -27,22 +27,6 @@ OTTAVA_INLINE Rounded round_magnitude(MiniFloat<ExponentBits, MantissaBits> /*fo
           smaller(0.5F * rounded, rounded - float_of(kLowestNormal))};
 }
 
-OTTAVA_INLINE Rounded round_magnitude(HiF8 /*format*/, float magnitude, uint32_t noise) {
-  // Under the lowest value, the neighbours are zero and that value.
-  constexpr uint32_t kLowest = power_of_two_bits(-22);
-  const float lift = float_of(bits_of(magnitude) < kLowest ? kLowest : 0);
-  const uint32_t bits = bits_of(magnitude + lift);
-  const int32_t exponent = static_cast<int32_t>(bits >> 23) - 127;
-  const uint32_t dropped = HiF8::dropped_bits(larger(exponent, -exponent));
-  const float value = float_of((bits + (noise >> (32 - dropped))) >> dropped << dropped) - lift;
-  return {HiF8::encode_magnitude(value), value};
-}
-
-template <class F>
-OTTAVA_INLINE uint32_t stochastic_code(F format, float magnitude, uint32_t noise) {
-  return round_magnitude(format, magnitude, noise).code;
-}
-
 /// NaN and infinity are kept, and overflow gives infinity.
 template <class T>
 OTTAVA_INLINE T round_stochastically(float value, uint32_t noise);
@@ -62,7 +46,7 @@ template <>
 OTTAVA_INLINE F16 round_stochastically<F16>(float value, uint32_t noise) {
   const float bounded = float_of(smaller(magnitude_bits(value), power_of_two_bits(16)));
   const uint32_t rounded =
-      stochastic_code(MiniFloat<5, 10>{}, bounded, noise) | ((bits_of(value) >> 16) & 0x8000);
+      round_magnitude(MiniFloat<5, 10>{}, bounded, noise).code | ((bits_of(value) >> 16) & 0x8000);
   return {static_cast<uint16_t>(value != value ? 0x7FFF : rounded)};
 }
 

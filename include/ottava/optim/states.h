@@ -6,6 +6,7 @@
 #include <array>
 
 #include "ottava/optim/codecs.h"
+#include "ottava/optim/ranked_hif8.h"
 
 namespace ottava::optim {
 
@@ -24,8 +25,8 @@ struct Fp8States {
 struct HiF8States {
   static constexpr const char* kName = "hif8";
   static constexpr int kBlock = 128;
-  using First = ScaledCodec<HiF8, float, Sign::kSigned>;
-  using Second = ScaledCodec<HiF8, float, Sign::kUnsigned>;
+  using First = ScaledCodec<RankedHiF8, float, Sign::kSigned>;
+  using Second = ScaledCodec<RankedHiF8, float, Sign::kUnsigned>;
 };
 
 struct MxFp8States {

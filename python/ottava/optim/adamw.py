@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo  # unlike torch.compiler.disable, it imports lazily
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from ottava._ops import FLOAT_DTYPES, ops
@@ -173,19 +174,15 @@ class AdamW(Optimizer):
     def _batches(self, group: Group, parameters: Iterable[Tensor]) -> list[Batch]:
         # With thousands of small tensors, this loop is much of a step's time.
         batches: dict[tuple[Any, ...], Batch] = {}
-        storage, slots, states, local_of = (
-            _storage_options(group),
-            self._slots,
-            self.state,
-            self._local,
-        )
+        storage = _storage_options(group)
+        slots, states, local_of = self._slots, self.state, self._local
         for parameter in parameters:
             gradient = parameter.grad
             if gradient is None:
                 continue
             local, gradient, scale = local_of(parameter), local_of(gradient), None
             if type(gradient) is ScaledGradient:
-                gradient, scale = gradient.payload, gradient.scale
+                scale, gradient = gradient.scale, gradient.payload
             device = local.device
             slot, found = slots.get(id(parameter)), states[parameter]
             if (
@@ -214,7 +211,7 @@ class AdamW(Optimizer):
             batch.add_squared_norm(total)
         return total
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
@@ -250,7 +247,7 @@ class AdamW(Optimizer):
             batch.update(self._verdict)
         self._skips.report(with_scaler)
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def _on_gradient(self, parameter: Tensor, group_index: int) -> None:
         group, gradient = self.param_groups[group_index], parameter.grad
         if gradient is None:
@@ -308,7 +305,7 @@ class AdamW(Optimizer):
                     exported["state"][key] = held | {"step": held["step"].float()}
         return exported
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads ours, with any `states`, or torch.optim.AdamW's. A refusal changes nothing.
 

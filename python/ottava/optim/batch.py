@@ -61,7 +61,7 @@ class Batch:
         group = self.group
         lr, device_lr = group["lr"], None
         if isinstance(lr, Tensor) and not lr.is_cpu:
-            lr, device_lr = 0.0, lr.to(self.device, torch.float32)
+            device_lr, lr = lr.to(self.device, torch.float32), 0.0
         numbers = (lr, *group["betas"], group["eps"], group["weight_decay"])
         return (
             self.gradients,

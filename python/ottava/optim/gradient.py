@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ottava._ops import FLOAT_DTYPES, ops
@@ -74,6 +75,7 @@ class ScaledGradient(Tensor):
         ops.accumulate_gradient(self.whole, self.scale, source, 1.0, True)
 
     @classmethod
+    @_disable_dynamo
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
@@ -94,7 +96,7 @@ class ScaledGradient(Tensor):
 
     # These reach for the memory of a tensor without passing the dispatcher.
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self.detach()
 

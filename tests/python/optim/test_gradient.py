@@ -141,3 +141,37 @@ def test_the_step_is_that_of_the_decoded_gradient(held):
     optimizer.step()
     AdamW([twin]).step()
     assert torch.equal(parameter, twin)
+
+
+def test_a_collective_writes_through(held, tmp_path, monkeypatch):
+    parameter, _, value = held
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    distributed = torch.distributed
+    distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        distributed.all_gather([parameter.grad], 2 * value)
+        distributed.all_reduce(parameter.grad)
+    finally:
+        distributed.destroy_process_group()
+    assert torch.equal(parameter.grad, 2 * value)
+
+
+def test_a_compiled_training_step(device):
+    def train(wrap):
+        torch.manual_seed(0)
+        model = nn.Linear(8, 8, device=device)
+        optimizer = AdamW(model.parameters(), grads="fp16")
+
+        def step(inputs):
+            for _ in range(2):
+                model(inputs).square().sum().backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+
+        for inputs in torch.randn(3, 4, 8, device=device):
+            wrap(step)(inputs)
+        return model.state_dict(), optimizer.grad_norm
+
+    compiled = train(lambda step: torch.compile(step, backend="aot_eager"))
+    torch.testing.assert_close(compiled, train(lambda step: step))
