@@ -187,7 +187,7 @@ std::vector<optim::Slot> slot_views(const TorchContext& context,
   const size_t count = gradients.size();
   require(moments.size() == count && steps.size() == count && noise.size() == 2 * count,
           "each gradient needs moments, a step count and two numbers for its noise");
-  const TorchContext host(torch::stable::Device(torch::headeronly::DeviceType::CPU));
+  const TorchContext host(torch::stable::Device{torch::headeronly::DeviceType::CPU});
   std::vector<optim::Slot> slots;
   slots.reserve(count);
   for (size_t i = 0; i < count; ++i) {
