@@ -9,6 +9,7 @@
 
 #include "context.h"
 #include "ottava/matmul.h"
+#include "unboxing.h"
 
 namespace ottava::binding {
 

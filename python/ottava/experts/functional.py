@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.library import register_fake
 
+from ottava._meta import register_fake
 from ottava._ops import ops
 from ottava.functional import output_dtype, refuse_double_backward
 from ottava.layer import Float8Layer
@@ -87,12 +87,12 @@ def grouped_linear(layer: Float8Layer, slot: int, input: Tensor, groups: Groups)
     return output
 
 
-@register_fake("ottava::grouped_forward")
+@register_fake("ottava::grouped_forward", on_host=["offsets"])
 def _(input: Tensor, weight: Tensor, scales: Tensor | None, *arguments: Any) -> Any:
     return ops.linear_forward(input, weight, scales, None, None, *arguments[-4:])  # the same shapes
 
 
-@register_fake("ottava::grouped_backward")
+@register_fake("ottava::grouped_backward", on_host=["offsets"])
 def _(grad_output: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     _, _, _, transposed, offsets, *_, in_features, input_dtype, weight_dtype = arguments
     tokens, out_features = grad_output.shape

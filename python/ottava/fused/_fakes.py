@@ -4,8 +4,8 @@ import math
 
 import torch
 from torch import Tensor
-from torch.library import register_fake
 
+from ottava._meta import register_fake
 from ottava._ops import ops
 from ottava.recipe import Recipe, as_block, block_grid
 

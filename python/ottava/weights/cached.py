@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.library import register_fake
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
 from typing_extensions import Self
 
+from ottava._meta import register_fake
 from ottava._ops import ops
 from ottava.weights.store import Layout, Operand, Store, is_traced
 

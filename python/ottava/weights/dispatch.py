@@ -26,7 +26,16 @@ torch.library.define(
     "ottava::weight_operand", "(Tensor weight, str recipe, bool transposed) -> Tensor[]"
 )
 weight_operand: Any = torch.ops.ottava.weight_operand.default
-torch.library.impl("ottava::weight_operand", "default", lambda weight, *_: [weight.clone()])
+
+
+@torch.library.impl("ottava::weight_operand", "default")  # type: ignore[untyped-decorator]
+def _(weight: Tensor, recipe: str, transposed: bool) -> list[Tensor]:
+    if weight is None or weight.dtype not in FLOAT_DTYPES or weight.layout != torch.strided:
+        raise ValueError(f"a weight must be a dense tensor of one of {FLOAT_DTYPES}")
+    if weight.numel() and not weight.untyped_storage().nbytes():
+        raise ValueError("the weight has no memory behind it")
+    return [weight.clone()]
+
 
 _SAME_VIEW = {aten.detach.default, aten.alias.default}
 _UNMARKED_VIEWS = {aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes}

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.library import register_fake
 from typing_extensions import Self
 
 from ottava._fakes import operand_bytes
+from ottava._meta import register_fake
 from ottava._ops import FLOAT_DTYPES, ops
 from ottava.recipe import Cast
 from ottava.weights.store import Layout, Operand, Store, is_traced

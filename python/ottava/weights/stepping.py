@@ -2,8 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from torch.library import register_fake
-
+from ottava._meta import register_fake
 from ottava._ops import ops
 from ottava.weights.cached import Cached
 from ottava.weights.packed import Packed
