@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from ottava._ops import FLOAT_DTYPES, ops
+from ottava.weights.writes import _awaited, written_tensors
 
 aten = torch.ops.aten
 
@@ -122,14 +123,6 @@ class ScaledGradient(Tensor):
         return f"ScaledGradient({self.decode()})"
 
 
-def _written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    if func.namespace == "c10d":  # the schemas of collectives mark no mutation
-        return tree_leaves(args)
-    schema = func._schema.arguments
-    given = {argument.name: value for argument, value in zip(schema, args, strict=False)} | kwargs
-    return tree_leaves([given.get(argument.name) for argument in schema if argument.is_write])
-
-
 def _run_decoded(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     decoded: dict[int, Tensor] = {}
 
@@ -141,11 +134,9 @@ def _run_decoded(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     plain_args, plain_kwargs = tree_map_only(ScaledGradient, decode_once, (args, kwargs))
     result = func(*plain_args, **plain_kwargs)
     if func.namespace == "c10d":
-        work = result[-1] if isinstance(result, tuple) else result
-        if work is not None:
-            torch.distributed.Work.unbox(work).wait()
+        result = _awaited(result)
     originals = {}
-    for gradient in _written(func, args, kwargs):
+    for gradient in written_tensors(func, args, kwargs):
         if isinstance(gradient, ScaledGradient):
             gradient.assign(decoded[id(gradient)])
             originals[id(decoded[id(gradient)])] = gradient
