@@ -59,13 +59,15 @@ class Case:
 
     The first contender is the one that the others are compared with. Those whose names start with
     "ottava" must run; any other is a peer, whose failure is only reported. The floor is the time
-    to copy `bytes_moved` (reads plus writes), plus that of the bare `products`.
+    to copy `bytes_moved` (reads plus writes), plus that of the bare `products`. With `weigh`, each
+    contender's peak memory is measured too: that of the tensors which it allocates itself.
     """
 
     name: str
     contenders: Mapping[str, Contender]
     bytes_moved: int
     products: Contender | None = None
+    weigh: bool = False
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:

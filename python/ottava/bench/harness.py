@@ -1,5 +1,6 @@
 """Times the contenders in turn, so that a drifting clock or a busy neighbour hits all alike."""
 
+import gc
 import logging
 import math
 import statistics
@@ -11,6 +12,7 @@ from fnmatch import fnmatchcase
 import torch
 
 from ottava.bench.case import Case, Job, Options, Unavailable
+from ottava.bench.memory import weigh
 
 SAMPLE_SECONDS = 0.004  # A quicker job repeats within a sample, to hide the timer's cost.
 LARGEST_COPY = 2**29  # Far past any cache, so longer copies take proportionally longer.
@@ -21,6 +23,7 @@ class Measurement:
     """Median seconds for each contender that ran, and the reason for each that did not."""
 
     seconds: dict[str, float] = field(default_factory=dict)
+    peak_bytes: dict[str, int] = field(default_factory=dict)
     missing: dict[str, str] = field(default_factory=dict)
     failed: bool = False  # One of our own contenders raised.
     floor_seconds: float = 0.0
@@ -59,6 +62,8 @@ def interleave(jobs: Mapping[str, Job], options: Options) -> dict[str, float]:
 def measure(case: Case, options: Options, skip: Sequence[str] = ()) -> Measurement:
     """Time the case and its floor, leaving out contenders whose names match a glob in `skip`."""
     result = Measurement()
+    if case.weigh and options.device.type == "cuda":
+        gc.collect()  # The last case's models must make room.
     jobs: dict[str, Job] = {}
     for name, contender in case.contenders.items():
         if any(fnmatchcase(name, pattern) for pattern in skip):
@@ -68,8 +73,11 @@ def measure(case: Case, options: Options, skip: Sequence[str] = ()) -> Measureme
         # A peer that fails to compile logs pages, where the table's footnote is enough.
         logging.disable(logging.NOTSET if ours else logging.CRITICAL)
         try:
-            job = contender()
-            job()
+            if case.weigh:
+                job, result.peak_bytes[name] = weigh(contender, options.device)
+            else:
+                job = contender()
+                job()
             jobs[name] = job
         except Exception as error:  # Peers fail in every way, and the other rows still matter.
             result.missing[name] = explain(error)

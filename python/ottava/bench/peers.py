@@ -78,3 +78,11 @@ def torchao_linear(layer: nn.Linear, recipe: str) -> nn.Module:
         case _:
             raise Unavailable(NO_COUNTERPART)
     return peer
+
+
+def torchao_model(model: nn.Module, recipe: str) -> nn.Module:
+    """Replace each of a model's linear layers with torchao's, and return the model."""
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, nn.Linear):
+            model.set_submodule(name, torchao_linear(layer, recipe))
+    return model

@@ -2,6 +2,7 @@
 
 import json
 import platform
+from collections.abc import Iterator
 from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
@@ -39,6 +40,17 @@ def format_seconds(seconds: float) -> str:
     return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f} {unit}"
 
 
+def _memory_cells(case: Case, peaks: dict[str, int]) -> Iterator[str]:
+    first = next(iter(case.contenders))
+    for name in case.contenders:
+        if name not in peaks:
+            yield ""
+            continue
+        size = peaks[name]
+        text = f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+        yield f"{text} ({size / peaks[first]:.2f}x)" if name != first and first in peaks else text
+
+
 class Report:
     """Shows and stores each row as it is measured, so that an interrupted run loses none."""
 
@@ -73,6 +85,8 @@ class Report:
             for name in case.contenders
         ]
         self._print_line(case.name, str(shape), *cells, cell(result.floor_seconds))
+        if result.peak_bytes:
+            self._print_line("  peak memory", "", *_memory_cells(case, result.peak_bytes), "")
 
     def print_notes(self) -> None:
         if self._notes:

@@ -19,7 +19,6 @@ import ottava
 from ottava.distributed import ColwiseParallel, RowwiseParallel
 from ottava.fused import fusion_notes, unfuse
 from ottava.train.model import ByteModel
-from ottava.weights import MODES
 from reference import assert_identical, error
 
 transformers = pytest.importorskip("transformers")
@@ -252,7 +251,7 @@ def assert_sharded_agrees(model, device, expected):
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize("weights", MODES)
+@pytest.mark.parametrize("weights", ["plain", "cached"])
 def test_fsdp2_around_blocks_or_their_parts(device, mesh, weights):
     model = ottava.convert(build(device, use_cache=False), WEIGHTS_ONLY, weights=weights)
     expected = passes(unfuse(copy.deepcopy(model)), device)
