@@ -23,6 +23,11 @@ class Groups(NamedTuple):
     single_launch: bool = False
 
 
+def on_host(offsets: Tensor) -> Tensor:
+    """Waits for the device. The meta device has nothing to read."""
+    return offsets if offsets.is_meta else offsets.cpu()
+
+
 class _Call(NamedTuple):
     recipe: str
     transposed: bool

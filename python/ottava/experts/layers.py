@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ottava.experts.functional import Groups, grouped_linear
+from ottava.experts.functional import Groups, grouped_linear, on_host
 from ottava.experts.routing import Routing, plan
 from ottava.functional import output_dtype
 from ottava.layer import Float8Layer
@@ -61,7 +61,7 @@ class GroupedLinear(Float8Layer):
                 f"offsets must be {groups} integers, the end of each group, "
                 f"not {offsets.dtype} of shape {tuple(offsets.shape)}"
             )
-        ends = offsets.cpu().clamp(-1, torch.iinfo(torch.int32).max).int()
+        ends = on_host(offsets).clamp(-1, torch.iinfo(torch.int32).max).int()
         return grouped_linear(self, 0, input, Groups(ends))
 
     def extra_repr(self) -> str:

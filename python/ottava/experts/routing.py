@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ottava._ops import ops
-from ottava.experts.functional import Groups
+from ottava.experts.functional import Groups, on_host
 
 _plan = cache(ops.plan_groups)
 
@@ -42,7 +42,7 @@ class Routing:
         self._places = torch.empty_like(order).scatter_(0, order, places).view(choices.shape)
         self._ends = ends.masked_fill(indices == experts - 1, self.rows)
         # The single launch leaves rows outside every group unwritten, so the last takes them.
-        offsets = self._ends.int() if single_launch else ends.int().cpu()
+        offsets = self._ends.int() if single_launch else on_host(ends.int())
         self.groups = Groups(offsets, single_launch)
 
     def experts(self) -> Tensor:

@@ -173,11 +173,26 @@ def test_compiles_whole_for_any_routing(recipe, mode, device):
             assert_identical(passes(experts, *data, run=compiled), passes(experts, *data))
 
 
+@pytest.mark.parametrize("single_launch", [False, True])
+def test_check_sees_each_experts_products(single_launch, hopper_kernel, monkeypatch):
+    monkeypatch.setattr(layers, "plan", lambda *_: (single_launch, 16))
+    experts = Experts(4, 32, 48, dtype=torch.bfloat16, recipe="rowwise")
+    with ottava.check(experts) as session:
+        passes(experts, *routed("cpu", torch.bfloat16))
+    assert [row.calls for row in session.report().products] == [8 if single_launch else 6] * 3
+    assert max(row.relative_error for row in session.report().products) < 2**-8
+
+
 def test_no_tokens(recipe, device):
     experts = Experts(4, 32, 48, device=device, recipe=recipe)
     y, *_, gradient = passes(experts, *(tensor[:0] for tensor in routed(device)))
     assert y.shape == (0, 32)
     assert_identical(gradient, torch.zeros_like(experts.down_proj))
+
+
+def test_the_meta_device():
+    y, *_, gradient = passes(Experts(4, 32, 48, device="meta"), *routed("meta"))
+    assert (y.shape, gradient.shape) == ((64, 32), (4, 32, 48))
 
 
 def test_bad_routing():
