@@ -66,8 +66,10 @@ int64_t attach(int64_t handle) {
   return std::exchange(relay.handle, handle);
 }
 
-std::tuple<int64_t, std::string> take_fault(int64_t handle) {
+// No fault is no string, because torch 2.11 leaks each one that an operator returns.
+std::tuple<int64_t, std::optional<std::string>> take_fault(int64_t handle) {
   const Fault fault = existing(handle)->take_fault();
+  if (fault.text.empty()) return {};
   return {static_cast<int64_t>(fault.layer), fault.text};
 }
 
@@ -123,7 +125,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(ottava, library) {
   library.def("audit_open(str recipe, bool unquantised, float? tolerance) -> int");
   library.def("audit_close(int audit) -> ()");
   library.def("audit_attach(int audit) -> int");
-  library.def("audit_take_fault(int audit) -> (int, str)");
+  library.def("audit_take_fault(int audit) -> (int, str?)");
   library.def("audit_findings(int audit, int layer) -> str");
 }
 

@@ -35,7 +35,7 @@ class _Site:
         self.handle: int = ops.audit_open(text, owner._against == "bf16", owner._tolerance)
 
     def raise_fault(self) -> None:
-        index, fault = ops.audit_take_fault(self.handle) if self.handle else (0, "")
+        index, fault = ops.audit_take_fault(self.handle) if self.handle else (0, None)
         if fault:
             name = self._names[min(index, len(self._names) - 1)]
             raise CheckError(f"layer {name}, recipe {self._recipe}, {fault}")

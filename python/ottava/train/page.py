@@ -22,8 +22,8 @@ _MOST_POINTS = 1000
 
 _HOW_TO_READ = (
     "From one batch after the last step, with the worst layer on top. Sound operands have about "
-    "31 dB in E4M3 and 25 dB in E5M2, and sound products err by a few percent. Underflow matters only "
-    "where it lowers the signal."
+    "31 dB in E4M3 and 25 dB in E5M2, and sound products err by a few percent. Underflow "
+    "matters only where it lowers the signal."
 )
 
 _STYLE = """
