@@ -53,12 +53,14 @@ class Corpus:
     A batch depends on the seed and the step alone, so a resumed run and a twin see the same data.
     """
 
-    def __init__(self, tokens: Tensor, context: int, seed: int) -> None:
+    def __init__(
+        self, tokens: Tensor, context: int, seed: int, validation_tokens: int = VALIDATION_TOKENS
+    ) -> None:
         self.size = len(tokens)
         self.fingerprint = hashlib.sha256(tokens.numpy().data).hexdigest()
         self._windows = tokens.unfold(0, context + 1, context)
         count = len(self._windows)
-        held_out = max(1, min(count // VALIDATION_SHARE, VALIDATION_TOKENS // context))
+        held_out = max(1, min(count // VALIDATION_SHARE, validation_tokens // context))
         is_training = torch.ones(count, dtype=torch.bool)
         is_training[torch.arange(1, held_out + 1) * count // held_out - 1] = False
         self.validation = self._windows[~is_training]

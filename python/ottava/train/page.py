@@ -84,7 +84,7 @@ def _totals(name: str, run: Outcome, twin: Outcome) -> list[tuple[str, ...]]:
     return [
         ("", name, "twin", "difference"),
         row(
-            "Validation loss, nats a byte",
+            "Validation loss, nats a token",
             run.result.validation_loss,
             twin.result.validation_loss,
             4,

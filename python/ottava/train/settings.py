@@ -33,6 +33,7 @@ class Settings:
     steps: int = 2000
     lr: float = 3e-3
     seed: int = 0
+    model: str | None = None
 
     def __post_init__(self) -> None:
         if self.width % (2 * self.heads):

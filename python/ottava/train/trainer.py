@@ -54,7 +54,7 @@ class Trainer:
     def __init__(self, settings: Settings, device: torch.device) -> None:
         self.settings = settings
         self.device = device
-        self.model = build_model(settings, device)
+        self.model = self._build_model()
         self.optimizer = build_optimizer(self.model, settings)
         self.steps_done = 0
 
@@ -84,12 +84,19 @@ class Trainer:
         self.model.train()
         return self._finite(total / len(windows))
 
+    def _build_model(self) -> nn.Module:
+        return build_model(self.settings, self.device)
+
+    def _logits(self, tokens: Tensor) -> Tensor:
+        logits: Tensor = self.model(tokens)
+        return logits
+
     def loss(self, windows: Tensor) -> Tensor:
         """Return the mean loss on one micro-batch."""
         tokens = windows.to(self.device).long()
         mixed = self.settings.dtype == "mixed"
         with torch.autocast(self.device.type, torch.bfloat16, enabled=mixed):
-            logits = self.model(tokens[:, :-1])
+            logits = self._logits(tokens[:, :-1])
         return F.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten())
 
     def _finite(self, loss: Tensor) -> float:

@@ -1,4 +1,4 @@
-"""Train a small byte-level language model in FP8."""
+"""Train a small byte-level language model in FP8, or fine-tune a Hugging Face one."""
 
 import os
 from argparse import ArgumentParser, Namespace
@@ -9,7 +9,7 @@ from pathlib import Path
 from ottava.cli import UsageError, values
 from ottava.cli.flags import add_arguments
 from ottava.recipe import RECIPES
-from ottava.train import checkpoint
+from ottava.train import checkpoint, pretrained
 from ottava.train.data import Corpus, text_files
 from ottava.train.log import Record, open_log
 from ottava.train.loop import Result, train
@@ -48,6 +48,17 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--page", type=Path, metavar="FILE", help="that page (default: a new compare-N.html here)"
     )
+    parser.add_argument(
+        "--model",
+        metavar="NAME_OR_FOLDER",
+        help="fine-tune this Hugging Face causal language model on --data",
+    )
+    parser.add_argument(
+        "--output",
+        type=Path,
+        metavar="FOLDER",
+        help="where --model is saved afterwards (default: NAME-tuned)",
+    )
     values.add_device(parser)
     add_arguments(parser, recipes=(*RECIPES, NO_RECIPE))
 
@@ -59,9 +70,12 @@ def configure(parser: ArgumentParser) -> None:
         "(default: mixed where the device has bf16 instructions, else float32)",
     )
     for name, (parse, meaning) in NUMBERS.items():
-        default = getattr(Settings, name)
-        explanation = f"{meaning} (default: {default})"
-        group.add_argument(f"--{name}", type=parse, default=default, metavar="N", help=explanation)
+        default = str(getattr(Settings, name))
+        if name in pretrained.DEFAULTS:
+            default += f", or {pretrained.DEFAULTS[name]} with --model"
+        group.add_argument(
+            f"--{name}", type=parse, metavar="N", help=f"{meaning} (default: {default})"
+        )
 
     group = parser.add_argument_group("log and checkpoints")
     group.add_argument("--log", type=Path, metavar="FILE", help="write each step as JSON Lines")
@@ -75,12 +89,18 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     arguments.dtype = arguments.dtype or fastest_dtype(arguments.device)
-    settings = Settings(**{f.name: getattr(arguments, f.name) for f in fields(Settings)})
+    settings = choose_settings(arguments)
     last_step = arguments.stop_at or settings.steps
     if last_step > settings.steps:
         raise UsageError(f"--stop-at {last_step} is past --steps {settings.steps}")
     check_fits(settings, arguments.device)
-    corpus = Corpus.of_bytes(arguments.data, settings.context, settings.seed)
+    output = model_output(arguments, is_finished=last_step == settings.steps)
+    source = (
+        None if settings.model is None else pretrained.Pretrained(settings.model, settings.context)
+    )
+    read_corpus = source.corpus if source else Corpus.of_bytes
+    make_trainer = pretrained.FineTuner if source else Trainer
+    corpus = read_corpus(arguments.data, settings.context, settings.seed)
     state = checkpoint.read(arguments.resume, settings, corpus) if arguments.resume else None
     steps_done = state["step"] if state else 0
     if steps_done >= last_step:
@@ -91,8 +111,8 @@ def run(arguments: Namespace) -> int:
         # The twin goes first, so that each record can hold both losses.
         twin = None
         if arguments.compare:
-            twin = train_twin(Trainer(settings.twin(), arguments.device), corpus, last_step)
-        trainer = Trainer(settings, arguments.device)
+            twin = train_twin(make_trainer(settings.twin(), arguments.device), corpus, last_step)
+        trainer = make_trainer(settings, arguments.device)
         if state:
             checkpoint.restore(trainer, state)
             del state
@@ -106,6 +126,9 @@ def run(arguments: Namespace) -> int:
 
         result = train(trainer, corpus, last_step, settings.recipe, after_step)
     print_results(trainer, corpus, result, twin.result if twin else None)
+    if source and output:
+        source.save(trainer.model, output)
+        print(f"saved the model in {output}")
     if twin:
         write_page(arguments.page, trainer, corpus, examine(trainer, corpus, result), twin)
     return 0
@@ -129,6 +152,42 @@ def write_page(
     path = path or unused_page()
     path.write_text(page, encoding="utf-8")
     print(f"Curves, memory and each layer's errors: {path}")
+
+
+def choose_settings(arguments: Namespace) -> Settings:
+    given = {f.name: getattr(arguments, f.name) for f in fields(Settings)}
+    given = {name: value for name, value in given.items() if value is not None}
+    if arguments.model is None:
+        return Settings(**given)
+    for name in ("width", "layers", "heads"):
+        if name in given:
+            raise UsageError(f"--{name} shapes the byte-level model, so it cannot go with --model")
+    if not arguments.data:
+        raise UsageError("--model needs --data, the text to tune it on")
+    return Settings(**pretrained.DEFAULTS | given)
+
+
+def model_output(arguments: Namespace, is_finished: bool) -> Path | None:
+    """Return the folder for the tuned model, after refusing one that could not take it."""
+    if arguments.model is None:
+        if arguments.output:
+            raise UsageError("--output needs --model; --save writes a checkpoint")
+        return None
+    if not (is_finished or arguments.save):
+        raise UsageError("--stop-at needs --save here, or the tuned model would be lost")
+    name = Path(arguments.model).resolve().name
+    output = Path(arguments.output or f"{name}-tuned").resolve()
+    if output.exists() and not (output.is_dir() and not any(output.iterdir())):
+        raise UsageError(f"{output} exists: choose another --output")
+    if any(output.is_relative_to(source.resolve()) for source in arguments.data):
+        raise UsageError(f"{output} is inside --data, where a later run would train on it")
+    for other in filter(None, (arguments.save, arguments.log, arguments.page)):
+        if other.resolve().is_relative_to(output):
+            raise UsageError(f"{other} is inside --output, which holds the model alone")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(output.parent, os.W_OK):
+        raise UsageError(f"cannot write in {output.parent}")
+    return output if is_finished else None
 
 
 def check_outputs(arguments: Namespace) -> None:

@@ -1,0 +1,118 @@
+"""Fine-tuning a Hugging Face causal language model."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import ottava
+from ottava.cli import UsageError
+from ottava.layer import STATE_KEY
+from ottava.train.data import Corpus, read_text, text_files
+from ottava.train.settings import NO_RECIPE
+from ottava.train.trainer import Trainer
+
+# The byte model's learning rate would wipe out what a pretrained model knows.
+DEFAULTS: dict[str, Any] = {"steps": 200, "lr": 2e-5, "batch": 4, "context": 256}
+VALIDATION_TOKENS = 2**13
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[Any]:
+    """Yield transformers, and turn its refusals into one line."""
+    try:
+        import transformers
+        from safetensors import SafetensorError
+    except ImportError:
+        raise UsageError("--model needs transformers: pip install transformers") from None
+    if name.startswith((".", "/")) and not Path(name).is_dir():
+        raise UsageError(f"--model {name} is not a folder")
+    try:
+        yield transformers
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise UsageError(f"cannot load --model {name}: {reason}") from None
+
+
+class Pretrained:
+    """A model's configuration and tokenizer, checked before its weights are read."""
+
+    def __init__(self, name: str, context: int) -> None:
+        with _loading(name) as transformers:
+            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        sees_ahead = is_masked and not getattr(config, "is_decoder", False)
+        if sees_ahead or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise UsageError(f"--model needs a causal language model, not {config.model_type}")
+        self.config = config.get_text_config()
+        positions = getattr(self.config, "max_position_embeddings", None) or context
+        if context > positions > 0:
+            raise UsageError(f"--context {context} is more than {name}'s {positions} positions")
+        with _loading(name) as transformers:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise UsageError(f"{name} has no tokenizer: save one beside the model")
+        self.tokenizer = tokenizer
+
+    def corpus(self, paths: Sequence[Path], context: int, seed: int) -> Corpus:
+        """Read the text at the paths, with the end-of-text token after each file."""
+        end = [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
+        pieces = [torch.empty(0, dtype=torch.int32)]
+        for text in filter(str.strip, map(read_text, text_files(paths))):
+            ids = self.tokenizer(text, verbose=False, return_attention_mask=False).input_ids
+            pieces.append(torch.tensor(ids if ids[-1:] == end else ids + end, dtype=torch.int32))
+        tokens = torch.cat(pieces)
+        if len(tokens) <= 2 * context:
+            raise UsageError(
+                f"{', '.join(map(str, paths))} is too short: it has {len(tokens)} tokens, and "
+                f"--context {context} needs {2 * context + 1}"
+            )
+        if tokens.max() >= self.config.vocab_size:
+            raise UsageError(
+                f"the tokenizer has more than the model's {self.config.vocab_size} tokens"
+            )
+        return Corpus(tokens, context, seed, VALIDATION_TOKENS)
+
+    def save(self, model: Any, folder: Path) -> None:
+        """Write what plain transformers loads. The folder appears whole or not at all."""
+        state = {k: v for k, v in model.state_dict().items() if not k.endswith(STATE_KEY)}
+        staging = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
+        model.save_pretrained(staging / folder.name, state_dict=state)
+        self.tokenizer.save_pretrained(staging / folder.name)
+        try:
+            (staging / folder.name).replace(folder)
+        except OSError as error:
+            raise UsageError(f"cannot write {folder} ({error.strerror}); see {staging}") from None
+        shutil.rmtree(staging)
+
+
+class FineTuner(Trainer):
+    """A Trainer of `settings.model`."""
+
+    def _build_model(self) -> nn.Module:
+        settings = self.settings
+        assert settings.model is not None
+        dtype = torch.bfloat16 if settings.dtype == "bfloat16" else torch.float32
+        torch.manual_seed(settings.seed)
+        with _loading(settings.model) as transformers:
+            model: nn.Module = transformers.AutoModelForCausalLM.from_pretrained(
+                settings.model, dtype=dtype, trust_remote_code=False
+            )
+        model.to(self.device).train()
+        if settings.recipe != NO_RECIPE:
+            ottava.convert(model, settings.recipe, weights=settings.weights)
+        return model
+
+    def step(self, windows: Tensor) -> float:
+        # Dropout depends on the step alone, so a twin and a resumed run draw the same.
+        torch.manual_seed((self.settings.seed * 0x9E3779B1 + self.steps_done) % 2**32)
+        return super().step(windows)
+
+    def _logits(self, tokens: Tensor) -> Tensor:
+        logits: Tensor = self.model(tokens, use_cache=False).logits
+        return logits

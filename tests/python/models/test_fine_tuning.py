@@ -1,0 +1,116 @@
+"""ottava train --model."""
+
+import json
+import sys
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+
+from ottava.cli import main
+from reference import assert_identical
+
+
+@pytest.fixture
+def tune(text_file, tmp_path, device, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(model, *flags):
+        common = ["--data", text_file, "--context", 16, "--steps", 6, "--device", device]
+        return main([str(word) for word in ("train", "--model", model, *common, *flags)])
+
+    return run
+
+
+def weights_in(folder):
+    return safetensors.torch.load_file(folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("gpt2", []),
+        ("llama", ["--recipe", "delayed", "--weights", "cached"]),
+        (
+            "qwen3-moe",
+            [
+                "--weights",
+                "packed",
+                "--quant-states",
+                "fp8",
+                "--quant-grads",
+                "--dtype",
+                "bfloat16",
+            ],
+        ),
+    ],
+)
+def test_plain_transformers_loads_the_tuned_model(name, flags, saved, tune, text_file, tmp_path):
+    source, output = saved(name), tmp_path / f"{name}-tuned"
+    assert tune(source, "--lr", 0.005, "--compare", "--log", "log.jsonl", *flags) == 0
+    last = json.loads((tmp_path / "log.jsonl").read_text().splitlines()[-1])
+    assert last["validation_loss"] == pytest.approx(last["twin_validation_loss"], rel=0.01)
+    assert weights_in(output).keys() == weights_in(source).keys()
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(output)
+    tokens = tokenizer(text_file.read_text()[:45], return_tensors="pt").input_ids
+    before, after = (
+        transformers.AutoModelForCausalLM.from_pretrained(folder)(tokens, labels=tokens).loss
+        for folder in (source, output)
+    )
+    assert after < before - 0.2
+
+
+def test_a_resumed_run_draws_the_same_dropout(saved, tune, tmp_path, device):
+    source = saved("gpt2")
+    assert tune(source, "--output", "whole") == 0
+    assert tune(source, "--output", "resumed", "--stop-at", 3, "--save", "run.pt") == 0
+    assert not (tmp_path / "resumed").exists()
+    assert tune(source, "--output", "resumed", "--resume", "run.pt") == 0
+    compare = assert_identical if device.type == "cpu" else torch.testing.assert_close
+    compare(weights_in(tmp_path / "resumed"), weights_in(tmp_path / "whole"))
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "message"),
+    [
+        ("bert", [], "needs a causal language model, not bert"),
+        ("t5", [], "needs a causal language model, not t5"),
+        ("gpt2", ["--context", 65], "64 positions"),
+        ("llama", ["--context", 2000], "is too short"),
+        ("llama", ["--width", 64], "cannot go with --model"),
+        ("llama", ["--output", "llama"], "exists: choose another --output"),
+        ("llama", ["--output", "out", "--log", "out/log"], "is inside --output"),
+        ("llama", ["--stop-at", 2], "needs --save"),
+    ],
+)
+def test_refusals(name, flags, message, saved, tune, capsys):
+    assert tune(saved(name), *flags) == 2
+    assert message in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        ("config.json", "cannot load"),
+        ("model.safetensors", "cannot load"),
+        ("tokenizer*", "tokenizer"),
+    ],
+)
+def test_an_incomplete_folder(name, damage, message, saved, tune, capsys):
+    source = saved(name)
+    for path in source.glob(damage):
+        path.unlink()
+    assert tune(source) == 2
+    assert message in capsys.readouterr().err.splitlines()[-1].replace(str(source), "")
+
+
+def test_a_missing_folder_or_package(saved, tune, capsys, monkeypatch):
+    assert tune("./nowhere") == 2
+    assert "./nowhere is not a folder" in capsys.readouterr().err
+    source = saved("gpt2")
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert tune(source) == 2
+    assert "pip install transformers" in capsys.readouterr().err
