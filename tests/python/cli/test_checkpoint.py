@@ -38,6 +38,7 @@ def without_validation(records):
         "--recipe none",
         "--recipe delayed --accumulate 2",
         "--recipe mxfp8 --compare",
+        "--weights packed --quant-states fp8 --dtype bfloat16",
         "--weights cached --quant-states hif8 --quant-grads --accumulate 2",
     ],
 )

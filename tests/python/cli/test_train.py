@@ -34,6 +34,7 @@ def test_every_recipe_learns_and_tracks_its_twin(train, recipe, device):
         "--quant-states mxfp8",
         "--quant-grads",
         "--dtype bfloat16",
+        "--weights packed",
     ],
 )
 def test_each_saving_takes_effect_and_tracks_the_run_without_it(flags, train, device):
