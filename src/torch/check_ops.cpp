@@ -10,47 +10,66 @@
 namespace ottava::binding {
 namespace {
 
+constexpr int64_t kSomeLayer = -1;
+
+struct Site {
+  Audit audit;
+  // Cached and packed weights are cast by operators that know of no layer, or not at all. Python
+  // then shows each layer's weight itself, and those other casts are only checked.
+  bool shows_weights;
+};
+
 struct Registry {
   std::mutex mutex;
-  std::unordered_map<int64_t, std::shared_ptr<Audit>> audits;
+  std::unordered_map<int64_t, std::shared_ptr<Site>> audits;
   int64_t last = 0;
 };
 
 Registry registry;
 
-std::shared_ptr<Audit> find(int64_t handle) {
+std::shared_ptr<Site> find(int64_t handle) {
   const std::scoped_lock lock(registry.mutex);
   const auto found = registry.audits.find(handle);
   return found == registry.audits.end() ? nullptr : found->second;
 }
 
-std::shared_ptr<Audit> existing(int64_t handle) {
-  std::shared_ptr<Audit> audit = find(handle);
-  require(audit != nullptr, "there is no open audit ", handle);
-  return audit;
+std::shared_ptr<Site> existing(int64_t handle) {
+  std::shared_ptr<Site> site = find(handle);
+  require(site != nullptr, "there is no open audit ", handle);
+  return site;
 }
 
 // Looks its audit up at each call. An error in backward leaves it attached to one of autograd's
 // threads, where it must do nothing once that audit is closed.
 struct Relay final : Observer {
   void cast(const Context& context, const CastCall& call, const Work& work) override {
-    const std::shared_ptr<Audit> audit = find(handle);
-    audit ? audit->cast(context, call, work) : work();
+    const std::shared_ptr<Site> site = find(handle);
+    if (!site) return work();
+    CastCall named = call;
+    if (weight_of || (site->shows_weights && call.options.role == kWeight)) {
+      named.options.role = kWeight;
+      named.options.layer = static_cast<size_t>(weight_of.value_or(kSomeLayer));
+    }
+    site->audit.cast(context, named, work);
   }
 
   void matmul(const Context& context, const ProductCall& call, const Work& work) override {
-    const std::shared_ptr<Audit> audit = find(handle);
-    audit ? audit->matmul(context, call, work) : work();
+    const std::shared_ptr<Site> site = find(handle);
+    site ? site->audit.matmul(context, call, work) : work();
   }
 
   int64_t handle = 0;
+  std::optional<int64_t> weight_of;  // if set, every cast is of this layer's weight
 };
 
-int64_t open(const std::string& recipe, bool unquantised, std::optional<double> tolerance) {
-  auto audit = std::make_shared<Audit>(unquantised ? Baseline::kUnquantised : Baseline::kDecoded,
-                                       recipe.empty() ? Recipe{} : parse_recipe(recipe), tolerance);
+int64_t open(const std::string& recipe, bool unquantised, std::optional<double> tolerance,
+             bool shows_weights) {
+  std::shared_ptr<Site> site(
+      new Site{Audit(unquantised ? Baseline::kUnquantised : Baseline::kDecoded,
+                     recipe.empty() ? Recipe{} : parse_recipe(recipe), tolerance),
+               shows_weights});
   const std::scoped_lock lock(registry.mutex);
-  registry.audits[++registry.last] = std::move(audit);
+  registry.audits[++registry.last] = std::move(site);
   return registry.last;
 }
 
@@ -60,15 +79,16 @@ void close(int64_t handle) {
 }
 
 // Directs this thread's work to an audit, or for 0 to none. Returns where it went before.
-int64_t attach(int64_t handle) {
+int64_t attach(int64_t handle, std::optional<int64_t> weight_of) {
   thread_local Relay relay;
+  relay.weight_of = weight_of;
   TorchContext::thread_observer = find(handle) ? &relay : nullptr;
   return std::exchange(relay.handle, handle);
 }
 
 // No fault is no string, because torch 2.11 leaks each one that an operator returns.
 std::tuple<int64_t, std::optional<std::string>> take_fault(int64_t handle) {
-  const Fault fault = existing(handle)->take_fault();
+  const Fault fault = existing(handle)->audit.take_fault();
   if (fault.text.empty()) return {};
   return {static_cast<int64_t>(fault.layer), fault.text};
 }
@@ -86,7 +106,7 @@ void write_object(std::ostream& out, const char* kind, const char* name, Fields 
 
 // A JSON list, with an object for each operand and product that was seen.
 std::string findings(int64_t handle, int64_t layer) {
-  const Findings all = existing(handle)->findings()[static_cast<size_t>(layer)];
+  const Findings all = existing(handle)->audit.findings()[static_cast<size_t>(layer)];
   const auto share = [](double part, double whole) { return whole == 0.0 ? 0.0 : part / whole; };
   std::ostringstream out;
   out.imbue(std::locale::classic());
@@ -122,9 +142,10 @@ std::string findings(int64_t handle, int64_t layer) {
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(ottava, library) {
-  library.def("audit_open(str recipe, bool unquantised, float? tolerance) -> int");
+  library.def(
+      "audit_open(str recipe, bool unquantised, float? tolerance, bool shows_weights) -> int");
   library.def("audit_close(int audit) -> ()");
-  library.def("audit_attach(int audit) -> int");
+  library.def("audit_attach(int audit, int? weight_of=None) -> int");
   library.def("audit_take_fault(int audit) -> (int, str?)");
   library.def("audit_findings(int audit, int layer) -> str");
 }

@@ -1,5 +1,6 @@
 """Short runs that between them reach every kernel. Each raises if a result is wrong."""
 
+import copy
 from collections.abc import Callable
 from functools import partial
 from itertools import cycle, product
@@ -87,15 +88,21 @@ def _fused_blocks(device: torch.device) -> None:
 
 def _held_weights(mode: str, device: torch.device) -> None:
     for recipe in ottava.RECIPES:
-        layer = ottava.convert(nn.Linear(200, 73, device=device), recipe, weights=mode)
+        plain = nn.Linear(200, 73, device=device)
+        layer = ottava.convert(copy.deepcopy(plain), recipe, weights=mode)
         x = _values(40, 200, device, torch.float32)
+        optimizers = (
+            AdamW(layer.parameters(), lr=0.1),
+            torch.optim.AdamW(plain.parameters(), lr=0.1),
+        )
         for _ in range(2):
-            with torch.no_grad():
-                layer.weight.mul_(3)
+            layer.weight.grad = plain.weight.grad = torch.randn_like(plain.weight)
+            for optimizer in optimizers:
+                optimizer.step()
             y, dx, *_ = _checked_pass(layer, x)
             _assert_equal(_checked_pass(layer, x)[:2], (y, dx))
-            exact = nn.functional.linear(x, layer.weight.detach().clone(), layer.bias)
-            _assert_near(y, exact, 0.06)
+            _assert_near(layer.weight.clone(), plain.weight, 0.03)
+            _assert_near(y, plain(x), 0.07)
 
 
 def _optimizer(states: str, device: torch.device) -> None:

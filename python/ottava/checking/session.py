@@ -4,6 +4,7 @@ import json
 import threading
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -14,6 +15,9 @@ from ottava._ops import ops
 from ottava.checking import tracking
 from ottava.checking.report import OperandReport, ProductReport, Report
 from ottava.layer import Float8Layer
+from ottava.recipe import Cast
+from ottava.weights.store import Store
+from ottava.weights.tensor import Float8Weight
 
 BASELINES = ("cpu", "bf16")
 
@@ -24,6 +28,11 @@ class CheckError(RuntimeError):
     """A cast or a product failed its check."""
 
 
+def _held_weights(module: nn.Module) -> list[Store]:
+    parameters = module.parameters(recurse=False) if isinstance(module, Float8Layer) else ()
+    return [weight.store for weight in parameters if isinstance(weight, Float8Weight)]
+
+
 class _Site:
     """The audit of one module, or of the layers that a fused operator runs together."""
 
@@ -32,12 +41,25 @@ class _Site:
         layer = next((m for m in modules[0].modules() if isinstance(m, Float8Layer)), None)
         self._recipe = None if layer is None else layer.recipe
         text = self._recipe.text if self._recipe else ""
-        self.handle: int = ops.audit_open(text, owner._against == "bf16", owner._tolerance)
+        self._shown = modules if all(map(_held_weights, modules)) else ()
+        unquantised = owner._against == "bf16"
+        self.handle: int = ops.audit_open(text, unquantised, owner._tolerance, bool(self._shown))
+
+    def show_weights(self) -> None:
+        """Casts cached and packed weights again, so that the audit knows what their codes lose."""
+        for index, module in enumerate(self._shown):
+            for store in _held_weights(module):
+                values, cast = store.exact(), Cast.parse(store.layout.cast)
+                if store.mode == "packed":
+                    cast = replace(cast, scale="pow2")
+                ops.audit_attach(self.handle, index)
+                ops.quantize(values, cast.text, False, True, True, None, None)
+                ops.audit_attach(self.handle)
 
     def raise_fault(self) -> None:
         index, fault = ops.audit_take_fault(self.handle) if self.handle else (0, None)
         if fault:
-            name = self._names[min(index, len(self._names) - 1)]
+            name = self._names[index] if 0 <= index < len(self._names) else " or ".join(self._names)
             raise CheckError(f"layer {name}, recipe {self._recipe}, {fault}")
 
     def findings(self) -> list[dict[str, Any]]:

@@ -26,6 +26,8 @@ class Site(Protocol):
     def handle(self) -> int:
         """Its audit in the core, or 0 once that is closed."""
 
+    def show_weights(self) -> None: ...
+
     def raise_fault(self) -> None: ...
 
 
@@ -78,8 +80,8 @@ def run_together(layers: Sequence[nn.Module], inputs: Any, run: Callable[[], Out
     if site_of is None:
         return run()
     output = None
-    _push(run, site_of(layers), inputs)
     try:
+        _push(run, site_of(layers), inputs)
         output = run()
     finally:
         _leave(run, inputs, output)
@@ -104,6 +106,7 @@ def _enter(module: nn.Module, inputs: Any) -> None:
 def _push(caller: object, site: Site, inputs: Any) -> None:
     _claim(inputs, _calls.stack[-1][1] if _calls.stack else None)
     _calls.stack.append((caller, site, ops.audit_attach(site.handle)))
+    site.show_weights()
 
 
 def _leave(caller: object, _: Any, output: Any) -> None:

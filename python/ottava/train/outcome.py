@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from ottava.checking import Report, check
+from ottava.optim import ScaledGradient
 from ottava.train.data import Corpus
 from ottava.train.loop import Result
 from ottava.train.settings import NO_RECIPE
@@ -42,6 +43,8 @@ def storages(values: Iterable[Any]) -> dict[int, int]:
     for value in values:
         if hasattr(value, "__tensor_flatten__"):
             found |= storages(getattr(value, name) for name in value.__tensor_flatten__()[0])
+        elif isinstance(value, ScaledGradient):
+            found |= storages([value.whole, value.scale])
         elif isinstance(value, Tensor):
             found[value.untyped_storage().data_ptr()] = value.untyped_storage().nbytes()
     return found
