@@ -77,7 +77,7 @@ struct CastJob {
   const int32_t* skip = nullptr;  ///< if *skip != 0, nothing is written; never with column sums
 };
 
-/// out = value(code) * scale, rounded once.
+/// out = rescale(value(code), scale), rounded once.
 struct DecodeJob {
   static constexpr const char* kName = "decode";
   Quantized input;             ///< not empty; codes with contiguous rows; any block shape

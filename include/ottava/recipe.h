@@ -38,6 +38,7 @@ std::string to_string(const CastSpec& spec);
 std::string to_string(const Recipe& recipe);
 
 std::vector<std::string> recipe_names();
+std::vector<std::string> format_names();
 
 /// The recipe with MX blocks folded into blocks of 128, for which Hopper has tensor-core modes.
 /// A code moves between two power-of-two scales exactly unless it falls under the format's normal

@@ -91,16 +91,22 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if not watches or getattr(optimizer, "_steps_a_partition", False):
         return
     stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
-    due: dict[Any, None] = {}
+    due, frozen, waiting = set(), set(), set()
     for watched in watches:
         module = watched.module()
-        if module is None or stepped.isdisjoint(map(id, module.parameters())):
+        if module is None:
             continue
-        layers = _delayed_layers(module)
-        if watched.group is not None:
-            _agree(layers, watched.group)
-        due.update(dict.fromkeys(layers))
-    _advance(due)
+        layers, parameters = _delayed_layers(module), list(module.parameters())
+        if not stepped.isdisjoint(map(id, parameters)):
+            if watched.group is not None:
+                _agree(layers, watched.group)
+            due.update(layers)
+        elif watched.group is None and not any(p.requires_grad for p in parameters):
+            frozen.update(layers)
+        else:
+            waiting.update(layers)
+    # A wholly frozen model, as under prompt tuning, has no optimizer of its own to wait for.
+    _advance(due | (frozen - waiting))
 
 
 @cache

@@ -3,6 +3,7 @@
 import dataclasses
 from dataclasses import dataclass, field
 from functools import cache
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -23,10 +24,15 @@ def as_block(block: object) -> Block:
     if not (
         isinstance(block, tuple | list)
         and len(block) == 2
-        and all(type(side) is int for side in block)
+        and all(isinstance(side, Integral) and not isinstance(side, bool) for side in block)
     ):
         raise TypeError(f"block must be None or two integers (rows, columns), not {block!r}")
-    return block[0], block[1]
+    rows, cols = int(block[0]), int(block[1])
+    if not ((rows == -1 or rows > 0) and (cols == -1 or cols > 0)):
+        raise ValueError(
+            f"a block's sides must be positive integers, or -1 for a whole axis, not {block}"
+        )
+    return rows, cols
 
 
 def block_grid(block: Block, rows: int, cols: int) -> tuple[int, int]:
@@ -55,8 +61,8 @@ class Cast:
 
     format: str = "e4m3"
     block: Block | None = None
-    scale: str | float = "amax"
-    text: str = field(init=False, repr=False, compare=False)
+    scale: str | float = field(default="amax", compare=False)  # `text` holds it as fp32 does
+    text: str = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         block = as_block(self.block)
@@ -104,6 +110,14 @@ class Recipe:
         for cast in casts:
             if not isinstance(cast, Cast | None):
                 raise TypeError(f"a recipe's operands are ottava.Cast or None, not {cast!r}")
+        for name in ("history", "margin"):
+            if not isinstance(value := getattr(self, name), Integral):
+                raise TypeError(f"{name} must be an integer, not {value!r}")
+            vars(self)[name] = int(value)
+        for name in ("high_precision_weight_grad", "exact"):
+            if (value := getattr(self, name)) not in (False, True):
+                raise TypeError(f"{name} must be True or False, not {value!r}")
+            vars(self)[name] = bool(value)
         text = (
             " ".join(cast.text if cast else "none" for cast in casts)
             + f" history={self.history} margin={self.margin} reduce={self.reduce}"

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ottava._autograd import wants_derivative
 from ottava._ops import ops
 from ottava.recipe import WHOLE, Block, as_block, block_grid, cast_text
 
 _TORCH_DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
+_FORMATS = tuple(ops.format_names())
 _RULES = ("amax", "pow2", "pow2-floor")
 _STORED_VERSION = 1
 
@@ -30,6 +32,10 @@ class Float8Tensor:
     def __init__(
         self, codes: Tensor, scales: Tensor, format: str = "e4m3", block: Block | None = None
     ) -> None:
+        if not (isinstance(codes, Tensor) and isinstance(scales, Tensor)):
+            raise TypeError("a Float8Tensor's codes and scales are tensors")
+        if format not in _FORMATS:
+            raise ValueError(f"unknown format {format!r}; choose from {_FORMATS}")
         if codes.dtype != torch.uint8:
             raise TypeError(f"codes must be uint8, not {codes.dtype}; use .view(torch.uint8)")
         self.codes = codes
@@ -81,6 +87,8 @@ class Float8Tensor:
 
     def to(self, device: torch.device | str) -> "Float8Tensor":
         """The same tensor on another device."""
+        if isinstance(device, torch.dtype):
+            raise TypeError(f"to() takes a device; use .dequantize({device})")
         device = torch.device(device)
         moved = self._like(self.codes.to(device), self.scales.to(device), self._block)
         if self._transposed:
@@ -147,6 +155,9 @@ class Float8Tensor:
 
     def __matmul__(self, other: "Float8Tensor | Tensor") -> Tensor:
         return matmul(self, other)
+
+    def __rmatmul__(self, other: Tensor) -> Tensor:
+        return matmul(other, self)
 
     def __repr__(self) -> str:
         blocks = "one scale" if self.block is None else f"block={self.block}"
@@ -245,10 +256,12 @@ def matmul(
     """a[..., K] @ b[K, N] + bias, summed in fp32. One operand may be an ordinary tensor."""
     if not (isinstance(a, Float8Tensor) or isinstance(b, Float8Tensor)):
         raise TypeError("matmul takes the results of ottava.quantize")
-    for operand in (a, b, bias):
-        if not isinstance(operand, Float8Tensor | Tensor | None):
+    if not isinstance(bias, Tensor | None):
+        raise TypeError(f"the bias must be a tensor, not a {type(bias).__name__}")
+    for operand in (a, b) if bias is None else (a, b, bias):
+        if not isinstance(operand, Float8Tensor | Tensor):
             raise TypeError(f"matmul cannot take a {type(operand).__name__}")
-        if isinstance(operand, Tensor) and operand.requires_grad and torch.is_grad_enabled():
+        if isinstance(operand, Tensor) and wants_derivative(operand):
             raise ValueError("matmul has no gradient: detach its arguments, or use ottava.Linear")
     if a.ndim == 0 or b.ndim != 2 or a.shape[-1] != b.shape[0]:
         raise ValueError(f"cannot multiply shapes {tuple(a.shape)} and {tuple(b.shape)}")

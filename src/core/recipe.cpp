@@ -82,11 +82,12 @@ Scaling parse_scaling(std::string_view text, float target) {
   const std::optional<double> number = to_number<double>(text);
   require(number.has_value(), "unknown scale '", text,
           "'; choose amax, pow2, pow2-floor, delayed or a number");
-  const double scale = number.value_or(0.0);
+  // Rounded before it is checked, so that the text of a scale at a limit reads back.
+  const auto scale = static_cast<float>(number.value_or(0.0));
   require(scale >= float_of(power_of_two_bits(-kScaleExponentLimit)) &&
               scale <= float_of(power_of_two_bits(kScaleExponentLimit)),
           "a scale must be positive, from 2^-126 to 2^126, not ", text);
-  return {ScaleRule::kStatic, static_cast<float>(scale)};
+  return {ScaleRule::kStatic, scale};
 }
 
 std::optional<CastSpec> parse_operand(std::string_view text, bool gradient) {
@@ -195,6 +196,13 @@ std::string to_string(const Recipe& recipe) {
   if (recipe.high_precision_weight_grad) text += " high_precision_weight_grad=1";
   if (recipe.exact) text += " exact=1";
   return text;
+}
+
+std::vector<std::string> format_names() {
+  std::vector<std::string> names;
+  names.reserve(kFormats.size());
+  for (const Format format : kFormats) names.emplace_back(name_of(format));
+  return names;
 }
 
 std::vector<std::string> recipe_names() {

@@ -1,4 +1,5 @@
 // Codes back to values.
+#include "cpu/magnitude.h"
 #include "cpu/tile.h"
 #include "ottava/jobs.h"
 
@@ -14,6 +15,7 @@ template <class F, class T>
 void decode_tile(const DecodeJob& job, const Tile tile) {
   const Quantized input = job.input;
   const Block block = input.block;
+  const DType dtype = job.out.dtype;
   const int64_t first_block = Block::index(block.cols, tile.col);
   const int64_t blocks = Block::index(block.cols, tile.col + tile.cols - 1) - first_block + 1;
   for_each_run(block.rows, tile.row, tile.rows, [&](int64_t i, int64_t first, int64_t rows) {
@@ -26,14 +28,22 @@ void decode_tile(const DecodeJob& job, const Tile tile) {
     if (job.exponent_only) {
       for (int64_t j = 0; j < blocks; ++j) scales[j] = exponent_part(scales[j]);
     }
+    const bool within_range =
+        stays_in_range<F>(float_of(largest_magnitude(scales.data(), blocks)), dtype);
     alignas(64) ColumnValues spread;
     const float* __restrict by_column =
         spread_over_columns(scales.data(), block.cols, tile, spread);
     for (int64_t row = tile.row + first; row < tile.row + first + rows; ++row) {
       const uint8_t* __restrict codes = input.codes.at<uint8_t>(row, tile.col);
       T* __restrict out = job.out.at<T>(row, tile.col);
+      if (within_range) {
+        for (int64_t col = 0; col < tile.cols; ++col) {
+          out[col] = from_float<T>(F::decode(codes[col]) * by_column[col]);
+        }
+        continue;
+      }
       for (int64_t col = 0; col < tile.cols; ++col) {
-        out[col] = from_float<T>(F::decode(codes[col]) * by_column[col]);
+        out[col] = from_float<T>(rescale(F::decode(codes[col]), by_column[col], dtype));
       }
     }
   });

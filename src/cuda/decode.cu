@@ -32,6 +32,11 @@ __global__ void __launch_bounds__(kTileThreads, 4)
 
   const auto factors = load<kPatchSide>(cell_factors.of_patch(lines.by_column));
   const Matrix& out = job.out;
+  bool within_range = true;
+#pragma unroll
+  for (int j = 0; j < kPatchSide; ++j) {
+    within_range = within_range && stays_in_range<F>(factors.value(j), out.dtype);
+  }
   const int64_t row = tile.row + patch_row();
   const int64_t col = tile.col + patch_col();
 #pragma unroll
@@ -40,7 +45,15 @@ __global__ void __launch_bounds__(kTileThreads, 4)
     float values[kPatchSide];
 #pragma unroll
     for (int j = 0; j < kPatchSide; ++j) values[j] = table[codes.rows[i].raw(j)];
-    scale_row(values, i, factors, lines.by_column);
+    if (within_range) {
+      scale_row(values, i, factors, lines.by_column);
+    } else {
+#pragma unroll
+      for (int j = 0; j < kPatchSide; ++j) {
+        const float factor = lines.by_column ? factors.value(j) : factors.value(i);
+        values[j] = rescale(values[j], factor, out.dtype);
+      }
+    }
     store_floats(out.data, out.dtype, (row + i) * out.row_stride + col, out.cols - col, values);
   }
 }
@@ -55,7 +68,8 @@ __global__ void __launch_bounds__(kTileThreads)
     const int64_t col = i % job.out.cols;
     const float factor = factor_at(input.scales, Block::index(input.block.rows, row),
                                    Block::index(input.block.cols, col), job.exponent_only);
-    job.out.store(row, col, F::decode(*input.codes.at<uint8_t>(row, col)) * factor);
+    const float value = F::decode(*input.codes.at<uint8_t>(row, col));
+    job.out.store(row, col, rescale(value, factor, job.out.dtype));
   }
 }
 

@@ -9,6 +9,8 @@ using torch::stable::Device;
 
 std::vector<std::string> names() { return recipe_names(); }
 
+std::vector<std::string> formats() { return format_names(); }
+
 std::string check_recipe(const std::string& recipe) { return to_string(parse_recipe(recipe)); }
 
 std::string check_cast(const std::string& spec) { return to_string(parse_cast(spec)); }
@@ -29,6 +31,7 @@ int64_t count_native_products(const std::string& recipe, Device device) {
 
 STABLE_TORCH_LIBRARY_FRAGMENT(ottava, library) {
   library.def("recipe_names() -> str[]");
+  library.def("format_names() -> str[]");
   library.def("check_recipe(str recipe) -> str");
   library.def("check_cast(str cast) -> str");
   library.def("fold_recipe(str recipe) -> str");
@@ -38,6 +41,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(ottava, library) {
 
 STABLE_TORCH_LIBRARY_IMPL(ottava, CompositeExplicitAutograd, library) {
   library.impl("recipe_names", TORCH_BOX(&names));
+  library.impl("format_names", TORCH_BOX(&formats));
   library.impl("check_recipe", TORCH_BOX(&check_recipe));
   library.impl("check_cast", TORCH_BOX(&check_cast));
   library.impl("fold_recipe", TORCH_BOX(&fold_recipe));

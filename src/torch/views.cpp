@@ -137,6 +137,9 @@ Operand transposed_operand(const TorchContext& context, Tensor& data, const Opti
                            int64_t rows, int64_t cols, const std::optional<CastSpec>& spec,
                            const char* name) {
   if (data.scalar_type() == ScalarType::Byte) {
+    // Hooks that offload saved tensors may hand them back anywhere in an arena.
+    const auto address = reinterpret_cast<uintptr_t>(checked_data(context, data, name));
+    if (!scales && address % kPadding != 0) data = torch::stable::clone(data);
     return operand_of(context, data, scales, cols, rows, spec, name);
   }
   const Matrix view = rows_view(context, data, name);

@@ -176,3 +176,27 @@ def test_every_recipe_resumes_bit_for_bit_in_a_new_process(tmp_path, device):
     (tmp_path / "20").unlink()
     subprocess.run([sys.executable, "-c", _RUN, tmp_path, str(device)], check=True)
     assert_identical(safetensors.torch.load_file(tmp_path / "20", str(device)), dict(expected))
+
+
+def test_a_wholly_frozen_model_advances_with_whatever_trains_through_it(device):
+    frozen, other = network(device).requires_grad_(False), network(device)
+    other[0].requires_grad_(False)
+    prompt = torch.full((2, 8), 3.0, device=device, requires_grad=True)
+    frozen(prompt).sum().backward()
+    backward(other, 5)
+    step(frozen, [prompt])
+    assert (history(frozen[0]), history(other[0])) == ([3], [])
+
+
+def test_steps_that_a_loss_scaler_skips_leave_no_entry(device):
+    model = network(device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    scaler = torch.amp.GradScaler(device.type, init_scale=2.0**18)
+    for _ in range(8):
+        optimizer.zero_grad()
+        with torch.autocast(device.type, torch.float16):
+            y = model(torch.ones(2, 8, device=device))
+        scaler.scale(y.float().sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert set(history(model[1], row=2)) == {scaler.get_scale()}

@@ -1,5 +1,8 @@
 """The layer's three products, over shapes and values."""
 
+import copy
+
+import numpy as np
 import pytest
 import torch
 
@@ -196,6 +199,8 @@ def test_bad_input_is_named(x, message, device):
         (lambda: Recipe(exact=True), "needs an operand with MX blocks"),
         (lambda: Recipe.named("delayed").replace(history=0), "history must be"),
         (lambda: Recipe.named("delayed").replace(reduce="mean"), "reduce must be"),
+        (lambda: Recipe.named("delayed").replace(history="4"), "history must be an integer"),
+        (lambda: Recipe(exact=None), "exact must be True or False"),
         (lambda: Recipe(input="e4m3"), "ottava.Cast or None"),
     ],
 )
@@ -210,3 +215,25 @@ def test_fp32_keeps_values_at_the_bottom_of_its_range(recipe, device):
     layer.weight.data *= 1e10
     exact = reference.layer(x, layer.weight, None, 1e10 * dy, [None] * 3)
     assert max(map(error, passes(layer, x, 1e10 * dy), exact)) < 0.08
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_the_largest_input_gives_a_finite_output(recipe, dtype, device):
+    layer = ottava.Linear(2, 1, False, device, dtype, recipe=recipe)
+    layer.weight.data.fill_(2**-8)
+    lowest = torch.finfo(dtype).min
+    y = layer(torch.tensor([lowest, 0], dtype=dtype, device=device))
+    assert y.item() == pytest.approx(lowest * 2**-8, rel=0.01)
+
+
+@pytest.mark.parametrize("scale", [0.1, np.float32(0.1), 2.0**-126, 2.0**126])
+def test_a_static_scale_survives_copying(scale):
+    recipe = Recipe(input=Cast(scale=scale))
+    assert {copy.deepcopy(recipe)} == {recipe} != {Recipe(input=Cast(scale=0.2))}
+
+
+def test_recipes_take_numpy_numbers():
+    block, delayed = Cast(block=(np.int64(1), np.int32(32))), Cast(scale="delayed")
+    given = Recipe(block, block, delayed, np.True_, history=np.int64(4))
+    block = Cast(block=(1, 32))
+    assert repr(given) == repr(Recipe(block, block, delayed, True, history=4))

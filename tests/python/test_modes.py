@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import ottava
 from reference import assert_identical, error, passes
@@ -104,3 +104,46 @@ def test_runs_on_the_meta_device(recipe):
         model = network(recipe, "meta")
         model(torch.empty(3, 48)).sum().backward()
     assert model[0].weight.grad.shape == (40, 48)
+
+
+def test_the_meta_device_checks_features():
+    with pytest.raises(ValueError, match="7 features, but the layer takes 48"):
+        network("tensorwise", "meta")(torch.empty(3, 7, device="meta"))
+
+
+def test_selective_checkpointing_changes_no_bit(device):
+    model, batches = network("delayed", device), batches_of(device)
+    model[1].inplace = False
+    expected = train(copy.deepcopy(model), batches)
+
+    def contexts():
+        return create_selective_checkpoint_contexts([torch.ops.ottava.linear_forward.default])
+
+    def forward(x):
+        return checkpoint(model, x, use_reentrant=False, context_fn=contexts)
+
+    assert_identical(train(model, batches, forward), expected)
+
+
+def test_saved_tensors_may_come_back_at_any_address(recipe, device):
+    model, batches = network(recipe, device), batches_of(device)
+    expected = train(copy.deepcopy(model), batches)
+
+    def shifted(saved):
+        return saved.new_empty(saved.numel() + 1)[1:].view(saved.shape).copy_(saved.detach())
+
+    with torch.autograd.graph.saved_tensors_hooks(shifted, lambda saved: saved):
+        assert_identical(train(model, batches), expected)
+
+
+def test_a_compiled_delayed_layer_may_be_checkpointed_and_used_twice(device):
+    torch.compiler.reset()
+    model, batches = network("delayed", device), batches_of(device, (8, 3, 17))
+    twin = copy.deepcopy(model)
+    expected = train(twin, batches, lambda x: twin(3 * twin(x)))
+
+    @torch.compile(fullgraph=True, dynamic=True, backend="aot_eager")
+    def forward(x):
+        return model(3 * checkpoint(model, x, use_reentrant=False))
+
+    assert_identical(train(model, batches, forward), expected)

@@ -131,6 +131,12 @@ X = torch.ones(4, 64)
         (lambda: ottava.quantize(X.view(2, 2, 64), block=(1, 32)).transpose(0, 1), "no transpose"),
         (lambda: ottava.quantize(X, "hif8").as_float8(), "no dtype for hif8"),
         (lambda: ottava.quantize(X) @ ottava.quantize(X), "cannot multiply"),
+        (lambda: ottava.matmul(ottava.quantize(X), None), "cannot take a NoneType"),
+        (lambda: ottava.quantize(X).to(torch.float32), "use .dequantize"),
+        (lambda: ottava.Float8Tensor(X.byte(), 1.0), "are tensors"),
+        (lambda: ottava.Float8Tensor(X.byte(), X[0, 0], "e3m4"), "unknown format 'e3m4'"),
+        (lambda: ottava.Float8Tensor(X.byte(), X[0, 0], block=(0, 1)), "positive integers"),
+        (lambda: torch.func.jvp(ottava.quantize(X).__rmatmul__, (X[0, :4],), (X[0, :4],)), "no gr"),
         (lambda: ottava.matmul(X, X.t()), "results of ottava.quantize"),
         (lambda: ottava.quantize(X) @ torch.ones(64, 2, requires_grad=True), "no gradient"),
     ],
@@ -138,3 +144,17 @@ X = torch.ones(4, 64)
 def test_bad_arguments_are_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_an_ordinary_tensor_may_be_on_the_left(device):
+    x, q = torch.randn(3, 8, device=device), ottava.quantize(torch.randn(8, 5, device=device))
+    assert_identical(x @ q, ottava.matmul(x, q))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("format", ["e4m3", "e5m2", "hif8"])
+@pytest.mark.parametrize("block", [None, (1, 32), (3, 5)])
+def test_the_largest_values_come_back_finite(dtype, format, block, device):
+    limits = torch.finfo(dtype)
+    x = torch.tensor([[limits.max, limits.min, 0]], dtype=dtype, device=device)
+    assert_identical(ottava.quantize(x, format, block, "pow2").dequantize(dtype), x)
