@@ -1,11 +1,14 @@
 """Each page's Python samples run in order. A block marked title="not run" is only compiled."""
 
 import ast
+import inspect
 import re
 from pathlib import Path
 
 import pytest
 import torch
+
+import ottava
 
 ROOT = Path(__file__).parents[3]
 PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/*.md")])
@@ -35,3 +38,19 @@ def test_samples_run(page, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
     assert [link for link in LINK.findall(prose) if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.parametrize("name", ["", "optim", "fused", "experts", "distributed", "checking"])
+def test_the_reference_has_every_public_name_with_its_arguments(name):
+    package = getattr(ottava, name, ottava)
+    text = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+    for member in package.__all__:
+        value = getattr(package, member)
+        if inspect.ismodule(value):
+            continue
+        entry = re.search(rf"`{member}(\(.*?\))?`", text)
+        assert entry, f"docs/api.md lacks {member}"
+        if entry[1]:
+            arguments = ast.parse(f"def _{entry[1]}: ...").body[0].args
+            documented = [argument.arg for argument in (*arguments.args, *arguments.kwonlyargs)]
+            assert documented == list(inspect.signature(value).parameters)
