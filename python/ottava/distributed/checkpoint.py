@@ -5,6 +5,7 @@ writes the next number and then removes the others; it counts from when its meta
 """
 
 import os
+import pickle
 import re
 import shutil
 import warnings
@@ -124,7 +125,10 @@ class _Reader:
         if not complete:
             raise FileNotFoundError(f"{root} holds no complete checkpoint")
         self.folder = generations[max(complete)]
-        self.stored = dcp.FileSystemReader(self.folder).read_metadata().state_dict_metadata
+        try:
+            self.stored = dcp.FileSystemReader(self.folder).read_metadata().state_dict_metadata
+        except (pickle.UnpicklingError, EOFError) as error:
+            raise ValueError(f"the checkpoint in {self.folder} is damaged") from error
         header = self.read({"version": None, "extra": None})
         if header["version"] > VERSION:
             raise ValueError(f"{root} has version {header['version']}, and needs a newer ottava")

@@ -1,10 +1,9 @@
 """An FP8 layer whose weight is a DTensor: tensor and sequence parallelism."""
 
-from typing import Any
+import math
 
 import torch
 from torch import Tensor
-from torch._prims_common import make_contiguous_strides_for
 from torch.distributed import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
@@ -31,25 +30,21 @@ def forward(layer: Linear, input: Tensor) -> Tensor:
 
 
 def _by_columns(layer: Linear, input: DTensor, weight: DTensor) -> DTensor:
-    w, bias = weight.to_local(), _local(layer.bias, Shard(0))
     axis = _token_axis(input.placements[0], input)
-    if axis is None:
-        x = _placed(input, Replicate()).to_local(grad_placements=[Partial()])
-        output = _linear(layer, x, w, bias)
-    else:
-        output = _gather_input(layer, input.to_local(), w, bias, input.device_mesh, axis)
+    if axis is not None:
+        return _gather_input(layer, input, weight, axis)  # type: ignore[no-any-return]
+    x = _placed(input, Replicate()).to_local(grad_placements=[Partial()])
+    output = _linear(layer, x, weight.to_local(), _local(layer.bias, Shard(0)))
     return _output(output, input, weight, Shard(input.ndim - 1))
 
 
 def _by_rows(layer: Linear, input: DTensor, weight: DTensor) -> DTensor:
-    x, w = _placed(input, Shard(input.ndim - 1)).to_local(), weight.to_local()
-    wanted = vars(layer).get("_output_placement")
-    axis = _token_axis(wanted, input)
+    input = _placed(input, Shard(input.ndim - 1))
+    axis = _token_axis(getattr(layer, "_output_placement", None), input)
     if axis is not None:
-        bias = _local(layer.bias, Replicate())
-        output = _scatter_output(layer, x, w, bias, input.device_mesh, axis)
-        return _output(output, input, weight, Shard(axis))
-    terms = _output(_linear(layer, x, w, None), input, weight, Partial())
+        return _scatter_output(layer, input, weight, axis)  # type: ignore[no-any-return]
+    output = _linear(layer, input.to_local(), weight.to_local(), None)
+    terms = _output(output, input, weight, Partial())
     if layer.bias is None:
         return terms
     total: DTensor = _placed(terms, Replicate()) + layer.bias.to(terms.dtype)  # type: ignore[assignment]
@@ -71,21 +66,20 @@ def _linear(layer: Linear, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _gather_input(
-    layer: Linear, x: Tensor, w: Tensor, bias: Tensor | None, mesh: DeviceMesh, axis: int
-) -> Any:
-    plan = _plan(layer, x, mesh, list(x.shape[:-1]), axis)
-    return GatheredInput.apply(x, w, bias, plan, torch.is_grad_enabled(), layer)
+def _gather_input(layer: Linear, input: DTensor, weight: DTensor, axis: int) -> DTensor:
+    x, bias = input.to_local(), _local(layer.bias, Shard(0))
+    plan = _plan(layer, x, input.device_mesh, list(x.shape[:-1]), axis)
+    output = GatheredInput.apply(x, weight.to_local(), bias, plan, torch.is_grad_enabled(), layer)
+    return _output(output, input, weight, Shard(input.ndim - 1))
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _scatter_output(
-    layer: Linear, x: Tensor, w: Tensor, bias: Tensor | None, mesh: DeviceMesh, axis: int
-) -> Any:
-    tokens = list(x.shape[:-1])
-    tokens[axis] //= mesh.size()
-    plan = _plan(layer, x, mesh, tokens, axis)
-    return ScatteredOutput.apply(x, w, bias, plan, torch.is_grad_enabled())
+def _scatter_output(layer: Linear, input: DTensor, weight: DTensor, axis: int) -> DTensor:
+    x, bias, tokens = input.to_local(), _local(layer.bias, Replicate()), list(input.shape[:-1])
+    tokens[axis] //= input.device_mesh.size()
+    plan = _plan(layer, x, input.device_mesh, tokens, axis)
+    output = ScatteredOutput.apply(x, weight.to_local(), bias, plan, torch.is_grad_enabled())
+    return _output(output, input, weight, Shard(axis))
 
 
 def _plan(layer: Linear, x: Tensor, mesh: DeviceMesh, tokens: list[int], axis: int) -> Plan:
@@ -118,5 +112,5 @@ def _local(
 
 def _output(local: Tensor, input: DTensor, weight: DTensor, placement: Placement) -> DTensor:
     shape = torch.Size((*input.shape[:-1], weight.shape[0]))
-    stride = make_contiguous_strides_for(shape)
+    stride = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     return DTensor.from_local(local, input.device_mesh, [placement], shape=shape, stride=stride)

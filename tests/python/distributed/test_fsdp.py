@@ -343,3 +343,10 @@ def test_twenty_steps_on_a_two_dimensional_mesh(device, recipe):
     torch.testing.assert_close(found, expected, rtol=0.03, atol=0)
     assert traffic.bytes("allgather") == 2 * 32 * 48 + 4 * (48 + 32)
     assert_within(model[0].weight, full(single[0].weight), 0.1)
+
+
+@on_ranks(2)
+def test_packed_weights_are_refused(device):
+    model = ottava.convert(mlp(device, 32, 32), weights="packed")
+    with pytest.raises(RuntimeError, match='weights="cached"'):
+        fully_shard(model, mesh=mesh_of(device))(torch.ones(32, device=device))

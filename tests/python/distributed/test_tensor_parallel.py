@@ -23,6 +23,7 @@ from distributed.support import (
     mesh_of,
     mlp,
     own,
+    train_step,
     twins,
 )
 from ottava.distributed import ColwiseParallel, RowwiseParallel
@@ -205,3 +206,29 @@ def test_a_nan_on_one_rank_reaches_every_ranks_gradient(device, recipe):
         spoilt[3, 5] = torch.nan
     assert not passes(model, spoilt, x)[2].to_local().isfinite().all()
     assert passes(model, x, x)[2].to_local().isfinite().all()
+
+
+@pytest.mark.parametrize("weights", ["cached", "packed"])
+@on_ranks(2)
+def test_a_split_weight_keeps_its_mode(device, weights):
+    model, single = twins(mlp(device, 32, 64, 32))
+    split(ottava.convert(model, "mxfp8", weights=weights), device, Shard(0))
+    ottava.convert(single, "mxfp8", weights=weights)
+    optimizers = [ottava.optim.AdamW(m.parameters(), 0.01) for m in (model, single)]
+    x, target = batch(0, device, 64, 32)
+    before = full(model.state_dict()["2.weight"]).to(device, copy=True)
+    for _ in range(3):
+        train_step(model, optimizers[0], own(x), own(target))
+        train_step(single, optimizers[1], x, target)
+    assert ottava.weights.mode_of(model[2].weight._local_tensor) == weights
+    moved = full(model.state_dict()["2.weight"]).to(device) - before
+    assert_within(moved, single.state_dict()["2.weight"].to(device) - before, 0.1)
+
+
+@pytest.mark.parametrize("layout", [None, Shard(0)], ids=str)
+@on_ranks(2)
+def test_compiled(device, layout):
+    model = split(ottava.convert(mlp(device, 32, 64, 32), weights="cached"), device, layout)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=layout is None)
+    x = torch.randn(8, 32, device=device)
+    assert_identical(*([full(t) for t in passes(m, x, x)] for m in (compiled, model)))
