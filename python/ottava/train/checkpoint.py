@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ottava.cli import UsageError
+from ottava.distributed import checkpoint as folders
 from ottava.train.data import Corpus
 from ottava.train.settings import Settings
 from ottava.train.trainer import Trainer
@@ -19,16 +20,21 @@ VERSION = 1
 
 
 def save(path: Path, trainer: Trainer, corpus: Corpus) -> None:
-    """Replace the file in one step, so that a kill or a full disk leaves the old one whole."""
+    """Replace the file in one step, so that a kill or a full disk leaves the old one whole.
+
+    Many ranks write a folder instead, which is as safe.
+    """
     state = {
         "format": FORMAT,
         "version": VERSION,
         "settings": asdict(trainer.settings),
         "data": corpus.fingerprint,
         "step": trainer.steps_done,
-        "model": trainer.model.state_dict(),
-        "optimizer": trainer.optimizer.state_dict(),
     }
+    if torch.distributed.is_initialized() or path.is_dir():
+        folders.save(path, trainer.model, trainer.optimizer, state)
+        return
+    state |= {"model": trainer.model.state_dict(), "optimizer": trainer.optimizer.state_dict()}
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:
@@ -42,7 +48,7 @@ def save(path: Path, trainer: Trainer, corpus: Corpus) -> None:
 
 def read(path: Path, settings: Settings, corpus: Corpus) -> dict[str, Any]:
     """Read a checkpoint, and refuse one that is damaged or belongs to another run."""
-    state = _load(path)
+    state = _load_header(path) if path.is_dir() else _load(path)
     if state["version"] > VERSION:
         raise UsageError(f"{path} was saved by a later release of ottava: upgrade to resume it")
     saved = asdict(Settings()) | state["settings"]
@@ -60,9 +66,25 @@ def read(path: Path, settings: Settings, corpus: Corpus) -> dict[str, Any]:
 
 def restore(trainer: Trainer, state: dict[str, Any]) -> None:
     """Put a trainer where the checkpoint's run stopped."""
-    trainer.model.load_state_dict(state["model"])
-    trainer.optimizer.load_state_dict(state["optimizer"])
+    if "folder" in state:
+        try:
+            folders.load(state["folder"], trainer.model, trainer.optimizer)
+        except ValueError as error:
+            raise UsageError(str(error)) from None
+    else:
+        trainer.model.load_state_dict(state["model"])
+        trainer.optimizer.load_state_dict(state["optimizer"])
     trainer.steps_done = state["step"]
+
+
+def _load_header(folder: Path) -> dict[str, Any]:
+    try:
+        header = folders.read_extra(folder)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    if header.get("format") != FORMAT:
+        raise UsageError(f"{folder} is not a checkpoint of ottava train")
+    return header | {"folder": folder}
 
 
 def _load(path: Path) -> dict[str, Any]:

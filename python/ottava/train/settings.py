@@ -34,6 +34,7 @@ class Settings:
     lr: float = 3e-3
     seed: int = 0
     model: str | None = None
+    tensor_parallel: int = 1
 
     def __post_init__(self) -> None:
         if self.width % (2 * self.heads):

@@ -28,24 +28,31 @@ def build_model(settings: Settings, device: torch.device) -> nn.Module:
     return model
 
 
-def build_optimizer(model: nn.Module, settings: Settings) -> torch.optim.Optimizer:
-    """Use torch's AdamW where all that it holds is fp32, so that a recipe is tested alone."""
+def optimizer_arguments(
+    model: nn.Module, settings: Settings
+) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """Return the parameter groups and the options of our AdamW."""
     parameters = list(model.parameters())
     groups: list[dict[str, Any]] = [
         {"params": [p for p in parameters if p.dim() > 1], "weight_decay": WEIGHT_DECAY},
         {"params": [p for p in parameters if p.dim() <= 1], "weight_decay": 0.0},
     ]
+    return groups, {
+        "lr": settings.lr,
+        "betas": BETAS,
+        "states": settings.quant_states,
+        "grads": settings.quant_grads,
+        "max_grad_norm": MAX_GRAD_NORM,
+    }
+
+
+def build_optimizer(model: nn.Module, settings: Settings) -> torch.optim.Optimizer:
+    """Use torch's AdamW where all that it holds is fp32, so that a recipe is tested alone."""
+    groups, options = optimizer_arguments(model, settings)
     exact_weights = settings.weights != "packed" and settings.dtype != "bfloat16"
     if exact_weights and settings.quant_states == "fp32" and settings.quant_grads is None:
         return torch.optim.AdamW(groups, settings.lr, BETAS, fused=True)
-    return AdamW(
-        groups,
-        settings.lr,
-        BETAS,
-        states=settings.quant_states,
-        grads=settings.quant_grads,
-        max_grad_norm=MAX_GRAD_NORM,
-    )
+    return AdamW(groups, **options)
 
 
 class Trainer:
@@ -55,7 +62,7 @@ class Trainer:
         self.settings = settings
         self.device = device
         self.model = self._build_model()
-        self.optimizer = build_optimizer(self.model, settings)
+        self.optimizer = self._build_optimizer()
         self.steps_done = 0
 
     def step(self, windows: Tensor) -> float:
@@ -86,6 +93,9 @@ class Trainer:
 
     def _build_model(self) -> nn.Module:
         return build_model(self.settings, self.device)
+
+    def _build_optimizer(self) -> torch.optim.Optimizer:
+        return build_optimizer(self.model, self.settings)
 
     def _logits(self, tokens: Tensor) -> Tensor:
         logits: Tensor = self.model(tokens)

@@ -9,7 +9,7 @@ from pathlib import Path
 from ottava.cli import UsageError, values
 from ottava.cli.flags import add_arguments
 from ottava.recipe import RECIPES
-from ottava.train import checkpoint, pretrained
+from ottava.train import checkpoint, parallel, pretrained
 from ottava.train.data import Corpus, text_files
 from ottava.train.log import Record, open_log
 from ottava.train.loop import Result, train
@@ -85,9 +85,15 @@ def configure(parser: ArgumentParser) -> None:
     group.add_argument(
         "--stop-at", type=values.count, metavar="N", help="stop after step N of the schedule"
     )
+    parallel.add_flags(parser)
 
 
 def run(arguments: Namespace) -> int:
+    with parallel.joined(arguments):
+        return run_here(arguments)
+
+
+def run_here(arguments: Namespace) -> int:
     arguments.dtype = arguments.dtype or fastest_dtype(arguments.device)
     settings = choose_settings(arguments)
     last_step = arguments.stop_at or settings.steps
@@ -99,7 +105,7 @@ def run(arguments: Namespace) -> int:
         None if settings.model is None else pretrained.Pretrained(settings.model, settings.context)
     )
     read_corpus = source.corpus if source else Corpus.of_bytes
-    make_trainer = pretrained.FineTuner if source else Trainer
+    make_trainer = pretrained.FineTuner if source else parallel.trainers(settings, arguments)
     corpus = read_corpus(arguments.data, settings.context, settings.seed)
     state = checkpoint.read(arguments.resume, settings, corpus) if arguments.resume else None
     steps_done = state["step"] if state else 0

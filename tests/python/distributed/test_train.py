@@ -1,0 +1,101 @@
+import json
+import runpy
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from distributed import ranks
+from distributed.ranks import on_ranks
+from ottava.cli import main
+
+TINY = "--width 32 --layers 1 --context 16 --batch 6 --accumulate 2 --steps 20 --dtype float32"
+
+
+def status(device, folder, flags):
+    arguments = [*TINY.split(), "--data", folder / "text.txt", "--device", device.type]
+    return main(["train", *map(str, arguments), *flags.format(folder).split()])
+
+
+def train(device, folder, flags):
+    assert status(device, folder, flags) == 0
+
+
+def losses(path):
+    records = [json.loads(line) for line in path.read_text().splitlines()]
+    return torch.tensor([record["loss"] for record in records] + [records[-1]["validation_loss"]])
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "text.txt").write_text(" ".join(str(n * n % 97) for n in range(800)))
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("size", "parallel", "flags"),
+    [
+        (2, "", "--recipe none"),
+        (3, "--parallel zero", "--recipe delayed --quant-states fp8 --quant-grads"),
+        (3, "--parallel fsdp", "--recipe mxfp8 --weights cached"),
+        (2, "--tensor-parallel 2", "--recipe none"),
+        (4, "--tensor-parallel 2", "--weights cached --quant-grads --dtype mixed"),
+    ],
+)
+def test_a_run_on_many_ranks_tracks_one_process(device, folder, size, parallel, flags):
+    train(device, folder, flags + " --log {0}/one")
+    flags += f" {parallel} --log {{0}}/many"
+    ranks.run(size, train, device=device, folder=folder, flags=flags)
+    expected = losses(folder / "one")
+    assert expected[-1] < 0.8 * expected[0]
+    rtol = 1e-4 if "none" in flags else 0.01
+    torch.testing.assert_close(losses(folder / "many"), expected, rtol=rtol, atol=0)
+
+
+def test_a_run_resumes_on_other_ranks_and_in_one_process(device, folder):
+    flags = "--weights cached --quant-states fp8 --log {0}/log --save {0}/run"
+    arguments = {"device": device, "folder": folder}
+    ranks.run(2, train, **arguments, flags=flags + " --parallel fsdp --stop-at 6")
+    ranks.run(3, train, **arguments, flags=flags + " --resume {0}/run --stop-at 12")
+    train(device, folder, flags + " --resume {0}/run")
+    train(device, folder, "--weights cached --quant-states fp8 --log {0}/one")
+    torch.testing.assert_close(losses(folder / "log"), losses(folder / "one"), rtol=0.01, atol=0)
+
+
+@on_ranks(2)
+def test_what_the_ranks_cannot_share_is_refused(device, folder):
+    for flags in (
+        "--batch 3",
+        "--tensor-parallel 3",
+        "--tensor-parallel 2 --context 15",
+        "--tensor-parallel 2 --parallel ddp",
+        "--parallel fsdp --weights packed",
+        "--compare",
+        "--resume {0}/text.txt",
+    ):
+        assert status(device, folder, flags) == 2
+
+
+def test_the_flags_need_torchrun_whose_ranks_the_command_joins(device, folder, monkeypatch, capsys):
+    assert status(device, folder, "--parallel fsdp") == 2
+    assert "need torchrun" in capsys.readouterr().err
+
+    for name, value in (("TORCHELASTIC_RUN_ID", "0"), ("LOCAL_RANK", "0")):
+        monkeypatch.setenv(name, value)
+    for backend in ("GLOO", "NCCL"):
+        monkeypatch.setenv(f"{backend}_SOCKET_IFNAME", "lo")
+    store, join = dist.FileStore(str(folder / "store"), 1), dist.init_process_group
+    with mock.patch.object(dist, "init_process_group") as joined:
+        joined.side_effect = lambda backend: join(backend, store=store, rank=0, world_size=1)
+        train(device, folder, "--parallel ddp --steps 2")
+    joined.assert_called_once_with("nccl" if device.type == "cuda" else "gloo")
+    assert not dist.is_initialized()
+
+
+@on_ranks(2)
+def test_the_example_learns_and_resumes(device, tmp_path):
+    example = runpy.run_path(str(Path(__file__).parents[3] / "examples" / "fsdp2.py"))
+    first, second = (example["train"](tmp_path / "run", device) for _ in range(2))
+    assert second < 0.8 * first
