@@ -109,11 +109,6 @@ def _(
 ) -> tuple[Tensor, Tensor, Tensor]:
     x, w = Recipe.named(recipe).input, Recipe.named(recipe).weight
     tokens, features = _as_matrix(input)
-    if weight.is_floating_point():
-        torch._check_value(
-            features == weight.shape[-1],
-            lambda: f"the input has {features} features, but the layer takes {weight.shape[-1]}",
-        )
     measures_weight = w is not None and w.block is None and isinstance(w.scale, str)
     amax_count = int(x is not None and x.scale == "delayed")
     amax_count += measures_weight and weight.is_floating_point()

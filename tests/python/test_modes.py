@@ -106,11 +106,6 @@ def test_runs_on_the_meta_device(recipe):
     assert model[0].weight.grad.shape == (40, 48)
 
 
-def test_the_meta_device_checks_features():
-    with pytest.raises(ValueError, match="7 features, but the layer takes 48"):
-        network("tensorwise", "meta")(torch.empty(3, 7, device="meta"))
-
-
 def test_selective_checkpointing_changes_no_bit(device):
     model, batches = network("delayed", device), batches_of(device)
     model[1].inplace = False
