@@ -22,3 +22,9 @@ def wants_derivative(tensor: Tensor) -> bool:
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
     return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def is_exporting() -> bool:
+    """Asked outside the trace, as inside it torch.compile also answers yes."""
+    return torch.compiler.is_exporting()

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-torch.ops.load_library(str(files("ottava") / "lib" / "libottava_torch.so"))  # type: ignore[no-untyped-call]
+torch.ops.load_library(str(files("ottava") / "lib" / "libottava_torch.so"))
 
 ops: Any = torch.ops.ottava
 

@@ -11,9 +11,9 @@
 HIDDEN_NAMESPACE_BEGIN(torch, stable, detail)
 
 template <>
-inline std::string to<std::string>(StableIValue boxed) {
+inline std::string to<std::string>(StableIValue val) {
   const std::unique_ptr<StringOpaque, decltype(&torch_delete_string)> handle(
-      to<StringHandle>(boxed), &torch_delete_string);
+      to<StringHandle>(val), &torch_delete_string);
   const char* data = nullptr;
   size_t length = 0;
   TORCH_ERROR_CODE_CHECK(torch_string_c_str(handle.get(), &data));
@@ -22,8 +22,8 @@ inline std::string to<std::string>(StableIValue boxed) {
 }
 
 template <>
-inline std::optional<std::string> to<std::optional<std::string>>(StableIValue boxed) {
-  const auto handle = to<std::optional<StringHandle>>(boxed);
+inline std::optional<std::string> to<std::optional<std::string>>(StableIValue val) {
+  const auto handle = to<std::optional<StringHandle>>(val);
   if (!handle) return std::nullopt;
   return to<std::string>(detail::from(*handle));
 }
