@@ -47,7 +47,7 @@ std::tuple<Tensor, Tensor, Tensor> forward(Tensor input, const Tensor& weight,
 // A floating `input` or `weight` is X or W itself; in FP8 they are X^T and W^T.
 // Each gradient is computed if its dtype is given.
 std::tuple<Tensor, Tensor, Tensor> backward(
-    Tensor grad_output, OptionalTensor input, const OptionalTensor& input_scales,
+    Tensor grad_output, const OptionalTensor& input, const OptionalTensor& input_scales,
     const OptionalTensor& weight, const OptionalTensor& weight_scales, const OptionalTensor& amax,
     const OptionalTensor& state, const std::string& text, int64_t in_features,
     std::optional<ScalarType> input_dtype, std::optional<ScalarType> weight_dtype,
