@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ottava._autograd import is_exporting, needs_autograd
 from ottava._ops import ops
+from ottava.nested import map_rows
 from ottava.recipe import Recipe, resolved_text
 from ottava.weights import backward_operand, forward_operand
 
@@ -110,10 +112,42 @@ def linear(
 
     A delayed recipe needs its layer's `state`. A `transposed` weight is [in, out].
     """
+    if not isinstance(input, Tensor):
+        raise TypeError(f"a linear layer takes a tensor, not {type(input).__name__}")
+    if input.is_nested:
+        return map_rows(lambda rows: linear(rows, weight, bias, recipe, state, transposed), input)
+    if is_exporting():
+        output: Tensor = ops.linear(input, weight, bias, state, recipe.text, transposed)
+        return output
+    return _linear(input, weight, bias, state, recipe, transposed)
+
+
+def _linear(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    state: Tensor | None,
+    recipe: Recipe,
+    transposed: bool,
+) -> Tensor:
     text = resolved_text(recipe.text, input.device)
-    if not torch.is_grad_enabled():
+    if not needs_autograd():
         return _run(input, weight, bias, state, text, transposed, False)[0]
     output: Tensor = _LinearFunction.apply(  # type: ignore[no-untyped-call]
         input, weight, bias, state, text, recipe.saves_fp8_input, transposed
     )
     return output
+
+
+# torch.export keeps this operator whole, where it would drop an autograd Function's backward pass.
+torch.library.define(
+    "ottava::linear",
+    "(Tensor input, Tensor weight, Tensor? bias, Tensor? state, str recipe, bool transposed) "
+    "-> Tensor",
+)
+
+
+@torch.library.impl("ottava::linear", "CompositeImplicitAutograd")
+def _(*arguments: Any) -> Tensor:
+    input, weight, bias, state, text, transposed = arguments
+    return _linear(input, weight, bias, state, Recipe.named(text), transposed)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ottava._autograd import needs_autograd
 from ottava._meta import register_fake
 from ottava._ops import ops
 from ottava.functional import output_dtype, refuse_double_backward
@@ -86,7 +87,7 @@ def grouped_linear(layer: Float8Layer, slot: int, input: Tensor, groups: Groups)
     text = resolved_text(layer.recipe.text, input.device)
     call = _Call(text, layer.is_transposed, groups.single_launch, slot)
     arguments = input, weight, groups.offsets, layer.state_on(input.device), call
-    if not torch.is_grad_enabled():
+    if not needs_autograd():
         return _run(*arguments, False)[0]
     output: Tensor = _GroupedFunction.apply(*arguments, layer.recipe.saves_fp8_input)  # type: ignore[no-untyped-call]
     return output

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as hooks
 
+from ottava._autograd import is_exporting
 from ottava._ops import FLOAT_DTYPES
 from ottava.checking import tracking
 from ottava.functional import output_dtype
@@ -41,6 +42,8 @@ def _all_are_watched() -> bool:
 
 def is_local(tensor: Tensor) -> bool:
     """Whether this is a dense floating tensor, and no wrapper such as a DTensor."""
+    if is_exporting():  # an exported program would lack the fused backward pass
+        return False
     plain = not hasattr(tensor, "__tensor_flatten__") and not tensor.is_nested
     return plain and tensor.ndim > 0 and tensor.dtype in FLOAT_DTYPES
 

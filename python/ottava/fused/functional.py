@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ottava._autograd import needs_autograd
 from ottava._ops import ops
 from ottava.checking import tracking
 from ottava.functional import output_dtype, refuse_double_backward
@@ -66,7 +67,7 @@ class _NormFunction(torch.autograd.Function):
 def normalize(input: Tensor, norm: Norm, layer: Linear | None = None) -> Normalized:
     """Applies a norm, and takes the amaxes with which `layer` casts the result."""
     recipe = None if layer is None else resolved_text(layer.recipe.text, input.device)
-    run = _NormFunction.apply if torch.is_grad_enabled() else _norm_forward
+    run = _NormFunction.apply if needs_autograd() else _norm_forward
     output, amax = run(input, norm.weight, norm.epsilon, norm.offset, norm.dtype, recipe)
     return Normalized(output, amax, input, norm)
 
@@ -189,7 +190,7 @@ def _apply(
         *(layer.state_on(x.device) for layer in layers if recipe.is_delayed),
     ]
     amax = None if normalized is None else normalized.amax
-    if not torch.is_grad_enabled():
+    if not needs_autograd():
         outputs = _run(x, amax, tensors, len(layers), text, activation, False)[0]
         return tuple(outputs[-1:] if activation else outputs)
 
