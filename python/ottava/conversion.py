@@ -64,7 +64,8 @@ def convert(
 
 def _to_fp8(layer: Any, recipe: Recipe) -> None:
     if not isinstance(layer, Float8Layer):
-        change_class(layer, _fp8_class(type(layer)))
+        original: type = type(layer)
+        change_class(layer, _fp8_class(original))
     vars(layer).pop("_fp8_skipped", None)
     layer.recipe = recipe
 
@@ -95,5 +96,5 @@ def _fp8_class(original: type[nn.Module]) -> type[Float8Layer]:
     return type(original.__name__, bases, members)
 
 
-def _blank_layer(original: type[nn.Module]) -> Float8Layer:
+def _blank_layer(original: type) -> Float8Layer:
     return object.__new__(_fp8_class(original))
