@@ -5,6 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
 from ottava import delayed
@@ -18,7 +19,7 @@ from ottava.optim import AdamW
 
 GATHER_MODES = ("on-demand", "all")
 
-AnyGroup = dist.ProcessGroup | dist.DeviceMesh
+AnyGroup = dist.ProcessGroup | DeviceMesh
 
 
 def attach(

@@ -1,35 +1,22 @@
-"""Checkpoints that survive a kill, and load onto any number of ranks.
-
-A checkpoint is a folder with one torch.distributed.checkpoint in a numbered subfolder. A save
-writes the next number and then removes the others; it counts from when its metadata is in place.
-"""
+"""Checkpoints of a model and its optimizer, which load onto any number of ranks."""
 
 import os
-import pickle
 import re
-import shutil
-import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
+import numpy as np
 from torch import Tensor, nn
-from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ottava.distributed.optimizer import inner_optimizer
-from ottava.distributed.states import placed_like, to_portable
+from ottava.distributed.states import to_portable
+from ottava.distributed.storage import Reader, write
 from ottava.layer import STATE_KEY
 from ottava.optim import AdamW
 
-VERSION = 1
-
-_GENERATION = re.compile(r"save-(\d+)")
 _WRAPPERS = re.compile(r"(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module)\.")
 
 
@@ -52,40 +39,22 @@ def save(
         path: a folder that all ranks can reach.
         model: whole, sharded, wrapped in DDP, or one stage of a pipeline.
         optimizer: ottava's or torch's, also inside a ZeroRedundancyOptimizer.
-        extra: what `load` is to return, such as the step. Rank 0's is kept.
+        extra: what `load` is to return, such as the step: anything that
+            `torch.load(weights_only=True)` reads. Rank 0's is kept.
     """
     flat: dict[str, Any] = {
         f"model.{plain_name(model, key)}": value for key, value in model.state_dict().items()
     }
     if optimizer is not None:
         flat |= _optimizer_entries(model, optimizer)
-    is_first = not dist.is_initialized() or dist.get_rank() == 0
-    if is_first:
-        flat |= {"version": VERSION, "extra": tuple((extra or {}).items())}
-
-    root = Path(path)
-    root.mkdir(parents=True, exist_ok=True)
-    older = _generations(root)
-    number = [max(older, default=0) + 1]
-    if dist.is_initialized():
-        dist.broadcast_object_list(number)
-    with _alone_on_purpose():
-        dcp.save(flat, checkpoint_id=root / f"save-{number[0]}")
-    if is_first:
-        for folder in older.values():
-            shutil.rmtree(folder)
-    if dist.is_initialized():
-        dist.broadcast_object_list(number)  # so that no rank looks at a folder that is going
+    write(Path(path), flat, extra or {})
 
 
 def load(
     path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None = None
 ) -> dict[str, Any]:
-    """Reads what `save` wrote on any mesh, and returns its `extra`.
-
-    The format holds pickles, so load only checkpoints that you trust.
-    """
-    reader = _Reader(Path(path))
+    """Reads what `save` wrote on any mesh, and returns its `extra`."""
+    reader = Reader(Path(path))
     weights = {
         key: value
         for key, value in model.state_dict().items()
@@ -103,69 +72,7 @@ def load(
 
 def read_extra(path: str | os.PathLike[str]) -> dict[str, Any]:
     """What `load` would return."""
-    return _Reader(Path(path)).extra
-
-
-@contextmanager
-def _alone_on_purpose() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is disabled")
-        yield
-
-
-def _generations(root: Path) -> dict[int, Path]:
-    matches = ((_GENERATION.fullmatch(entry.name), entry) for entry in root.iterdir())
-    return {int(match[1]): entry for match, entry in matches if match and entry.is_dir()}
-
-
-class _Reader:
-    def __init__(self, root: Path) -> None:
-        generations = _generations(root) if root.is_dir() else {}
-        complete = [n for n, folder in generations.items() if (folder / ".metadata").is_file()]
-        if not complete:
-            raise FileNotFoundError(f"{root} holds no complete checkpoint")
-        self.folder = generations[max(complete)]
-        try:
-            self.stored = dcp.FileSystemReader(self.folder).read_metadata().state_dict_metadata
-        except (pickle.UnpicklingError, EOFError) as error:
-            raise ValueError(f"the checkpoint in {self.folder} is damaged") from error
-        header = self.read({"version": None, "extra": None})
-        if header["version"] > VERSION:
-            raise ValueError(f"{root} has version {header['version']}, and needs a newer ottava")
-        self.extra = dict(header["extra"])
-
-    def check(self, flat: Mapping[str, Any]) -> None:
-        for key, value in flat.items():
-            if key not in self.stored:
-                raise ValueError(f"the checkpoint in {self.folder} has no {key}")
-            stored = self.stored[key]
-            if isinstance(stored, TensorStorageMetadata) and stored.size != value.shape:
-                raise ValueError(
-                    f"the checkpoint in {self.folder} has {key} of shape {tuple(stored.size)}, "
-                    f"not {tuple(value.shape)}"
-                )
-
-    def read(self, flat: dict[str, Any]) -> dict[str, Any]:
-        """Fills in the values. Each rank reads for itself, so a refusal leaves none waiting."""
-        self.check(flat)
-        planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-        try:
-            with _alone_on_purpose():
-                dcp.load(flat, checkpoint_id=self.folder, planner=planner, no_dist=True)
-        except dcp.CheckpointException as error:
-            raise ValueError(f"the checkpoint in {self.folder} is damaged") from error
-        return dict(planner.state_dict)
-
-    def blank(self, key: str, parameter: Tensor) -> Any:
-        """Somewhere to read a parameter, or an entry of its state."""
-        stored = self.stored[key]
-        if not isinstance(stored, TensorStorageMetadata):
-            return None
-        dtype = stored.properties.dtype
-        if stored.size != parameter.shape or not stored.size:
-            return torch.empty(stored.size, dtype=dtype, device="cpu")
-        shape = getattr(parameter, "_local_tensor", parameter).shape
-        return placed_like(parameter, torch.empty(shape, dtype=dtype, device="cpu"))
+    return Reader(Path(path)).extra
 
 
 def _names(model: nn.Module, optimizer: Optimizer) -> dict[Tensor, str]:
@@ -192,12 +99,14 @@ def _optimizer_entries(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]
             held = saved["state"].get(index, {})
             if isinstance(inner, AdamW) and "moments" in held:
                 held = to_portable(held, parameter)
-            flat[f"options.{names[parameter]}"] = tuple(options.items())
+            flat[f"options.{names[parameter]}"] = tuple(
+                (k, v.item() if isinstance(v, np.generic) else v) for k, v in options.items()
+            )
             flat |= {f"state.{names[parameter]}.{key}": value for key, value in held.items()}
     return flat
 
 
-def _load_optimizer(reader: _Reader, model: nn.Module, optimizer: Optimizer) -> None:
+def _load_optimizer(reader: Reader, model: nn.Module, optimizer: Optimizer) -> None:
     names, inner = _names(model, optimizer), inner_optimizer(optimizer)
     keys: dict[str, list[str]] = {}
     for key in reader.stored:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 
 def as_group(group: object) -> dist.ProcessGroup:
@@ -13,7 +14,7 @@ def as_group(group: object) -> dist.ProcessGroup:
         raise RuntimeError("call torch.distributed.init_process_group first")
     if group is None:
         group = dist.group.WORLD
-    elif isinstance(group, dist.DeviceMesh):
+    elif isinstance(group, DeviceMesh):
         group = group.get_group()
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"group must be a process group that this rank is in, not {group!r}")

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
@@ -119,7 +120,7 @@ def _used_here(tensor: Tensor) -> Tensor:
 
 
 def pre_all_gather(
-    weight: Float8Weight, mesh: dist.DeviceMesh, shape: torch.Size, module: nn.Module, policy: Any
+    weight: Float8Weight, mesh: DeviceMesh, shape: torch.Size, module: nn.Module, policy: Any
 ) -> tuple[tuple[Tensor, ...], _Gather | None]:
     """This rank's payloads, each of the padded shard's shape."""
     store = weight.store

@@ -46,7 +46,7 @@ class GatheredWeight(Tensor):
         device: torch.device, inference: bool = False,
     ) -> "GatheredWeight":  # fmt: skip
         with torch.inference_mode(inference):
-            self: GatheredWeight = Tensor._make_wrapper_subclass(  # type: ignore[assignment]
+            self: GatheredWeight = Tensor._make_wrapper_subclass(
                 cls, shape, dtype=dtype, device=device
             )
         torch._C._set_throw_on_mutable_data_ptr(self)

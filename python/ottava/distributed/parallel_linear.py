@@ -4,7 +4,7 @@ import math
 
 import torch
 from torch import Tensor
-from torch.distributed import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from ottava.distributed.sequence import GatheredInput, Plan, ScatteredOutput
@@ -69,7 +69,7 @@ def _linear(layer: Linear, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
 def _gather_input(layer: Linear, input: DTensor, weight: DTensor, axis: int) -> DTensor:
     x, bias = input.to_local(), _local(layer.bias, Shard(0))
     plan = _plan(layer, x, input.device_mesh, list(x.shape[:-1]), axis)
-    output = GatheredInput.apply(x, weight.to_local(), bias, plan, torch.is_grad_enabled(), layer)
+    output = GatheredInput.apply(x, weight.to_local(), bias, plan, torch.is_grad_enabled(), layer)  # type: ignore[no-untyped-call]
     return _output(output, input, weight, Shard(input.ndim - 1))
 
 
@@ -78,7 +78,7 @@ def _scatter_output(layer: Linear, input: DTensor, weight: DTensor, axis: int) -
     x, bias, tokens = input.to_local(), _local(layer.bias, Replicate()), list(input.shape[:-1])
     tokens[axis] //= input.device_mesh.size()
     plan = _plan(layer, x, input.device_mesh, tokens, axis)
-    output = ScatteredOutput.apply(x, weight.to_local(), bias, plan, torch.is_grad_enabled())
+    output = ScatteredOutput.apply(x, weight.to_local(), bias, plan, torch.is_grad_enabled())  # type: ignore[no-untyped-call]
     return _output(output, input, weight, Shard(axis))
 
 

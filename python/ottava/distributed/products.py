@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from ottava.distributed.collectives import Exchange, as_group
 from ottava.distributed.operand import Operand, multiply
@@ -87,7 +88,7 @@ def all_gather_matmul(
     b: Float8Tensor | Tensor,
     bias: Tensor | None = None,
     *,
-    group: dist.ProcessGroup | dist.DeviceMesh | None = None,
+    group: dist.ProcessGroup | DeviceMesh | None = None,
     dtype: torch.dtype = torch.float32,
 ) -> tuple[Tensor, Float8Tensor]:
     """Joins the ranks' `a` along the first axis, in FP8, and returns (that @ b + bias, that).
@@ -125,7 +126,7 @@ def matmul_reduce_scatter(
     b: Float8Tensor | Tensor,
     bias: Tensor | None = None,
     *,
-    group: dist.ProcessGroup | dist.DeviceMesh | None = None,
+    group: dist.ProcessGroup | DeviceMesh | None = None,
     dtype: torch.dtype = torch.float32,
 ) -> Tensor:
     """Sums a @ b over the ranks, adds `bias` once, and returns this rank's part of the first axis.

@@ -125,7 +125,7 @@ class Plan:
     def by_rank(self, tensor: Tensor) -> Tensor:
         """A view of all tokens, with a leading axis of ranks."""
         sizes = self.group.size(), self.tokens[self.axis]
-        return tensor.unflatten(self.axis, sizes).movedim(self.axis, 0)
+        return torch.unflatten(tensor, self.axis, sizes).movedim(self.axis, 0)
 
     def weight(self, weight: Tensor, transposed: bool) -> tuple[Operand, Tensor | None]:
         """W or its transpose, and the amax that a delayed scale records."""

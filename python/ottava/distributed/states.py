@@ -77,7 +77,8 @@ def _local_part(value: Any, parameter: Tensor) -> Any:
     if isinstance(value, DTensor):
         if isinstance(parameter, DTensor) and _is_placed_alike(value, parameter):
             return value.to_local()
-        value = value.to(value.device_mesh.device_type).full_tensor()
+        on_mesh: Any = value.to(value.device_mesh.device_type)
+        value = on_mesh.full_tensor()
     if not isinstance(parameter, DTensor):
         return value
     sizes, offsets = _window(parameter)

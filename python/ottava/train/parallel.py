@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
@@ -152,7 +152,7 @@ class ParallelTrainer(Trainer):
         return super()._finite(loss / dist.get_world_size())
 
 
-def _split_blocks(model: Any, mesh: dist.DeviceMesh) -> None:
+def _split_blocks(model: Any, mesh: DeviceMesh) -> None:
     for block in model.blocks:
         block.attention.heads //= mesh.size()
         _group_rows(block.attention.qkv_proj.weight, 3, mesh.size())

@@ -1,6 +1,9 @@
 import os
+import pickle
 import signal
+from fractions import Fraction
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -191,3 +194,23 @@ def test_a_checkpoint_that_does_not_fit_is_refused_and_changes_nothing(device, t
         with pytest.raises(ValueError, match="damaged"):
             load(tmp_path, model)
     assert_identical(weights(model), before)
+
+
+def test_only_plain_values_are_saved_and_loaded(device, tmp_path):
+    model, optimizer = build(device, "alone")
+    optimizer.param_groups[0]["lr"] = np.float64(0.5)
+    save(tmp_path, model, optimizer, {"seen": torch.arange(3)})
+    with pytest.raises(TypeError, match="weights_only"):
+        save(tmp_path, model, extra={"share": Fraction(1, 3)})
+    model, optimizer = build(device, "alone")
+    assert load(tmp_path, model, optimizer)["seen"].tolist() == [0, 1, 2]
+    assert optimizer.param_groups[0]["lr"] == 0.5
+
+    with torch.serialization.safe_globals([Fraction]):
+        save(tmp_path, model, extra={"share": Fraction(1, 3)})
+    with pytest.raises(ValueError, match="damaged"):
+        load(tmp_path, model)
+    (tmp_path / "save-2" / ".metadata").write_bytes(pickle.dumps(Fraction(1, 3)))
+    with pytest.raises(ValueError, match="damaged") as refusal:
+        load(tmp_path, model)
+    assert "fractions.Fraction" in str(refusal.value.__cause__)
