@@ -1,4 +1,4 @@
-"""Each page's Python samples run in order. A block marked title="not run" is only compiled."""
+"""Each page's Python samples run in order, apart from those marked title="not run"."""
 
 import ast
 import inspect
@@ -25,10 +25,9 @@ def test_samples_run(page, tmp_path, monkeypatch):
     namespace = {"__name__": "__main__"}
     try:
         for sample in SAMPLE.finditer(text):
-            tree = ast.parse(sample[2], page)
-            ast.increment_lineno(tree, text.count("\n", 0, sample.start(2)))
             if "not run" not in sample[1]:
-                exec(compile(tree, page, "exec"), namespace)
+                lines_above = "\n" * text.count("\n", 0, sample.start(2))
+                exec(compile(lines_above + sample[2], page, "exec"), namespace)
     finally:
         if torch.distributed.is_initialized():
             torch.distributed.destroy_process_group()
