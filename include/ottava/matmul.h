@@ -35,6 +35,7 @@ struct ProductOptions {
   DType precision = DType::kF32;
   std::optional<Product> product;  ///< names it to an Observer
   size_t layer = 0;                ///< and which of several layers it belongs to
+  bool is_group = false;           ///< and that it is one part of a grouped product
 };
 
 /// out[M, N] = a[M, K] * b[N, K]^T, summed in fp32; `out` is row-major. FP8 operands with no

@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "ottava/cast.h"
+#include "ottava/grouped.h"
 #include "ottava/matmul.h"
 
 namespace ottava {
@@ -35,6 +36,9 @@ class Observer {
 
   virtual void cast(const Context& context, const CastCall& call, const Work& work) = 0;
   virtual void matmul(const Context& context, const ProductCall& call, const Work& work) = 0;
+  /// Follows the `matmul` of each of a product's groups, which have ProductOptions::is_group set.
+  virtual void after_groups(const Context& /*context*/, const GroupedProduct& /*product*/,
+                            std::span<const int32_t> /*ends*/) {}
 };
 
 }  // namespace ottava

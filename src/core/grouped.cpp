@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "ottava/error.h"
+#include "ottava/observer.h"
 
 namespace ottava {
 namespace {
@@ -141,10 +142,13 @@ void for_each_group(const Context& context, const GroupedProduct& product,
                     std::span<const int32_t> ends, const Multiply& multiply) {
   require_shapes(product);
   require_ends(product, ends);
+  GroupedProduct marked = product;
+  marked.options.is_group = true;
   int64_t first = 0;
   for (int64_t group = 0; group < product.groups; first = ends[group++]) {
-    multiply_group(context, product, group, {first, ends[group] - first}, multiply);
+    multiply_group(context, marked, group, {first, ends[group] - first}, multiply);
   }
+  if (context.observer != nullptr) context.observer->after_groups(context, product, ends);
 }
 
 void grouped_matmul(const Context& context, const GroupedProduct& product,
