@@ -64,8 +64,9 @@ struct PackedParameter {
     const Place start = place_of(extent);
     Floats<Lanes> multipliers;
     spread<Lanes>(extent, start, multipliers, [&](const Piece& piece) {
-      const uint32_t bits = *word(piece) >> 8 << 23;
-      if (piece.starts_block) {
+      const uint32_t both = *word(piece);
+      const uint32_t bits = both >> 8 << 23;
+      if (piece.starts_block && both >> 8 != (both & 0xFF)) {
         weight.operand.scales.store(piece.block_row, piece.block_col, float_of(bits));
       }
       return float_of(2 * power_of_two_bits(0) - bits);
@@ -87,6 +88,9 @@ struct PackedParameter {
  private:
   template <class Lanes>
   using Bytes = Run<uint8_t, Lanes::kCount>;
+
+  template <class Lanes>
+  static constexpr bool kInRegisters = Lanes::kCount <= 16;
 
   struct Place {
     int64_t row;
@@ -150,16 +154,27 @@ struct PackedParameter {
     }
   }
 
-  /// Gives each lane the value of its piece. Lanes are only selected, so they stay in registers.
+  /// A GPU thread's short run stays in registers only if each lane's index is a constant.
+  template <class Lanes, class Body>
+  OTTAVA_INLINE static void for_each_lane(const Piece piece, const Body& body) {
+    if constexpr (kInRegisters<Lanes>) {
+      OTTAVA_EACH_LANE
+      for (int i = 0; i < Lanes::kCount; ++i) {
+        if (i >= piece.begin && i < piece.end) body(i);
+      }
+    } else {
+      for (int i = piece.begin; i < piece.end; ++i) body(i);
+    }
+  }
+
+  /// Gives each lane the value of its piece.
   template <class Lanes, class Value>
   OTTAVA_INLINE void spread(Extent extent, Place start, Floats<Lanes>& lanes,
                             const Value& value_of) const {
-    lanes = {};
+    if (kInRegisters<Lanes> || extent.count < Lanes::kCount) lanes = {};
     for_each_piece(extent, start, [&](const Piece& piece) {
       const float value = value_of(piece);
-      const int begin = piece.begin;
-      OTTAVA_EACH_LANE
-      for (int i = 0; i < Lanes::kCount; ++i) lanes[i] = i >= begin ? value : lanes[i];
+      for_each_lane<Lanes>(piece, [&](int i) { lanes[i] = value; });
     });
   }
 
@@ -173,13 +188,8 @@ struct PackedParameter {
         magnitudes[i] = Codec::rounded_magnitude(values[i], noises[i]);
       }
       for_each_piece(extent, place_of(extent), [&](const Piece& piece) {
-        const int begin = piece.begin;
-        const int end = piece.end;
         uint32_t amax = 0;
-        OTTAVA_EACH_LANE
-        for (int i = 0; i < Lanes::kCount; ++i) {
-          amax = larger(amax, magnitudes[i] & (i >= begin && i < end ? ~0U : 0U));
-        }
+        for_each_lane<Lanes>(piece, [&](int i) { amax = larger(amax, magnitudes[i]); });
         raise(word(piece), bits_of(Codec::scale(amax)) >> 23 << 8 | bits_of(scale(piece)) >> 23);
       });
     });

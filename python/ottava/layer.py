@@ -9,8 +9,7 @@ from typing_extensions import Self
 
 from ottava import delayed
 from ottava.recipe import Recipe, as_recipe
-from ottava.weights import Float8Weight
-from ottava.weights.modes import move
+from ottava.weights.owners import moving_weights
 
 # Rows, for each weight: input, weight, output gradient. Columns: see include/ottava/history.h.
 STATE_KEY = "fp8_scales_v1"
@@ -73,15 +72,8 @@ class Float8Layer(nn.Module):
             self.state_on(parameter.device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        parameters: dict[str, Any] = self._parameters
-        held = {name: p for name, p in parameters.items() if isinstance(p, Float8Weight)}
-        parameters.update(dict.fromkeys(held))
-        try:
+        with moving_weights(self, fn):
             super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        finally:
-            parameters.update(held)
-        for weight in held.values():
-            move(weight, fn)
         self._follow_parameters()
         return self
 

@@ -16,14 +16,7 @@ _snapshots: weakref.WeakKeyDictionary[Store, Callable[[], Tensor | None]] = (
 )
 
 
-def guard_state_dicts(module: nn.Module) -> None:
-    """For a module that owns a held weight, if only as a tied embedding does."""
-    if _after_save not in module._state_dict_hooks.values():
-        module.register_state_dict_post_hook(_after_save)
-        module.register_load_state_dict_pre_hook(_before_load)
-
-
-def _after_save(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+def after_save(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     for name, parameter in module._parameters.items():
         value: Any = state.get(prefix + name)
         if value is parameter:  # keep_vars asks for the Parameter itself
@@ -57,7 +50,7 @@ def _snapshot(weight: Float8Weight, state: dict[str, Any]) -> Tensor:
     return values
 
 
-def _before_load(
+def before_load(
     module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
 ) -> None:
     assign = metadata.get("assign_to_params_buffers", False)

@@ -7,8 +7,8 @@ from torch import nn
 from ottava.layer import Float8Layer
 from ottava.recipe import Recipe
 from ottava.selection import weight_names
-from ottava.weights.checkpoints import guard_state_dicts
 from ottava.weights.modes import check_holdable, check_mode, hold, mode_of
+from ottava.weights.owners import guard_moves, guard_state_dicts
 
 
 def check_weights(layers: Iterable[nn.Module], mode: str, recipe: Recipe) -> None:
@@ -33,5 +33,7 @@ def hold_weights(model: nn.Module, layers: Iterable[nn.Module], mode: str, recip
                 continue
             if id(weight) in used:
                 guard_state_dicts(module)
+                if not isinstance(module, Float8Layer):
+                    guard_moves(module)
             elif "_fp8_skipped" in vars(module):
                 hold(weight, "plain", recipe)

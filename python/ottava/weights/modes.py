@@ -1,6 +1,5 @@
 """Changing how a Parameter is held, while it stays the same object."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -67,17 +66,6 @@ def _is_held(weight: Tensor, mode: str, recipe: Recipe, transposed: bool) -> boo
     if not (isinstance(weight, Float8Weight) and weight.is_whole and weight.store.mode == mode):
         return False
     return (weight.store.layout.recipe, weight.store.layout.transposed) == (recipe.text, transposed)
-
-
-def move(weight: Float8Weight, function: Callable[[Tensor], Tensor]) -> None:
-    """Module._apply for one weight, whose hooks and attributes torch's own way would drop."""
-    with torch.no_grad():
-        moved = function(weight)
-        gradient = None if weight.grad is None else function(weight.grad)
-    if moved is not weight:
-        weight.grad = None
-        become(weight, weight.holding(moved))
-    weight.grad = gradient
 
 
 def become(weight: Any, other: Any) -> None:

@@ -1,7 +1,6 @@
 """ottava's AdamW on cached and packed weights."""
 
 import copy
-import gc
 import io
 
 import pytest
@@ -120,24 +119,3 @@ def test_a_packed_run_resumes_bit_for_bit(device, recipe, optimizer):
     for run in (first, second):
         train(*run, range(10, 20))
     assert_identical(first[0].state_dict(), second[0].state_dict())
-
-
-def live_bytes():
-    """Of all ordinary tensors that Python can reach, which the parts of a weight are."""
-    gc.collect()
-    tensors = (o for o in gc.get_objects() if type(o) in (torch.Tensor, nn.Parameter))
-    storages = [t.untyped_storage() for t in tensors if t.layout == torch.strided]
-    return sum({storage._cdata: storage.nbytes() for storage in storages}.values())
-
-
-@pytest.mark.parametrize(("use", "limit"), [("step", 6.2), ("in backward", 4.2), ("frozen", 1.05)])
-def test_bytes_for_each_parameter(device, use, limit):
-    x = torch.randn(2, 512, device=device, dtype=torch.bfloat16, requires_grad=True)
-    before = live_bytes()
-    layer = nn.Linear(512, 512, False, device, torch.bfloat16).requires_grad_(use != "frozen")
-    ottava.convert(layer, "mxfp8", weights="packed")  # the recipe with the most scales
-    optimizer = AdamW(layer.parameters(), step_in_backward=use == "in backward")
-    layer(x).sum().backward()
-    optimizer.step()
-    assert (layer.weight.grad is not None) == (use == "step")
-    assert limit - 0.2 < (live_bytes() - before) / 512**2 <= limit

@@ -69,7 +69,9 @@ def test_tied_weights_train_move_save_and_load(device, mode):
     for run in (plain, torch.compile(model, backend="aot_eager", fullgraph=True)):
         run(tokens).square().sum().backward()
     assert_identical(model.head.weight.grad, plain.head.weight.grad)
+    model.head.weight.note = "kept"
     model.bfloat16()
+    assert model.head.weight.note == "kept"
     assert model.head.weight is model.embedding.weight
     assert (mode_of(model.head.weight), model(tokens).dtype) == (mode, torch.bfloat16)
     assert model.head.weight.grad.dtype == torch.bfloat16
@@ -87,7 +89,7 @@ def test_copies_are_equal_and_independent(device, mode, clone, frozen):
     assert ottava.summary(other).layers[0].bytes == ottava.summary(model).layers[0].bytes
     assert other.head.weight.requires_grad != frozen
     assert type(other.state_dict()["embedding.weight"]) is torch.Tensor
-    nn.init.zeros_(other.head.weight)
+    nn.init.zeros_(other.bfloat16().head.weight)
     assert torch.equal(model(tokens), before)
 
 

@@ -42,9 +42,6 @@ def cases(shape: Shape, options: Options) -> Iterator[Case]:
     step_bytes = inputs * outputs * (4 * x.element_size() + 4)
     rows = ("micro-batch", micro_batch, 0), ("with a step", step, step_bytes)
     for recipe in options.recipes:
-        for name, job, moved in (
-            ("micro-batch", micro_batch, 0),
-            ("with a step", step, step_bytes),
-        ):
+        for name, job, moved in rows:
             contenders = {f"ottava {mode}": partial(job, recipe, mode) for mode in MODES}
             yield Case(f"{recipe}, {name}", contenders, cast_bytes + moved, products)

@@ -1,0 +1,67 @@
+"""Modules that own a held weight, if only as a tied embedding does."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ottava.weights.checkpoints import after_save, before_load
+from ottava.weights.modes import become
+from ottava.weights.tensor import Float8Weight
+
+
+def guard_state_dicts(module: nn.Module) -> None:
+    """Makes a module's state dicts ordinary, and its loading keep each weight's mode."""
+    if after_save not in module._state_dict_hooks.values():
+        module.register_state_dict_post_hook(after_save)
+        module.register_load_state_dict_pre_hook(before_load)
+
+
+def guard_moves(module: nn.Module) -> None:
+    """Makes `to` and its kin use `moving_weights`, as they do in an FP8 layer."""
+    vars(module).setdefault("_apply", _Apply(module))
+
+
+class _Apply:
+    """Module._apply for one module whose class is not ours."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module: Callable[[], Any] = weakref.ref(module)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Apply, (self.module(),)  # a copy of the module gets one of its own
+
+    def __call__(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        module = self.module()
+        with moving_weights(module, fn):
+            return type(module)._apply(module, fn, recurse)
+
+
+@contextmanager
+def moving_weights(module: nn.Module, function: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Hides a module's held weights from Module._apply, and converts them afterwards.
+
+    Its own way with a tensor subclass would drop their hooks and attributes.
+    """
+    parameters: dict[str, Any] = module._parameters
+    held = {name: p for name, p in parameters.items() if isinstance(p, Float8Weight)}
+    parameters.update(dict.fromkeys(held))
+    try:
+        yield
+    finally:
+        parameters.update(held)
+    for weight in held.values():
+        _move(weight, function)
+
+
+@torch.no_grad()
+def _move(weight: Float8Weight, function: Callable[[Tensor], Tensor]) -> None:
+    moved = function(weight)
+    gradient = None if weight.grad is None else function(weight.grad)
+    if moved is not weight:
+        weight.grad = None
+        become(weight, weight.holding(moved))
+    weight.grad = gradient

@@ -1,0 +1,63 @@
+"""Live bytes for each parameter of a bf16 layer. -s shows the figures."""
+
+import gc
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import ottava
+
+SIDE = 1024
+
+
+def live_bytes():
+    """Of all ordinary tensors that Python can reach, which the parts of a weight are."""
+    gc.collect()
+    tensors = (o for o in gc.get_objects() if type(o) in (torch.Tensor, nn.Parameter))
+    storages = [t.untyped_storage() for t in tensors if t.layout == torch.strided]
+    return sum({storage._cdata: storage.nbytes() for storage in storages}.values())
+
+
+@pytest.mark.parametrize("recipe", ["tensorwise", "mxfp8"])  # the fewest scales, and the most
+@pytest.mark.parametrize(
+    ("mode", "use", "limit"),
+    [
+        ("plain", "step", 6.2),
+        ("cached", "step", 8.2),
+        ("packed", "step", 6.2),
+        ("packed", "step in backward", 4.2),
+        ("packed", "frozen", 1.05),
+    ],
+)
+def test_bytes_after_a_backward_pass_and_a_step(device, recipe, mode, use, limit):
+    x = torch.randn(2, SIDE, device=device, dtype=torch.bfloat16, requires_grad=True)
+    before = live_bytes()
+    layer = nn.Linear(SIDE, SIDE, False, device, torch.bfloat16).requires_grad_(use != "frozen")
+    ottava.convert(layer, recipe, weights=mode)
+    optimizer = ottava.optim.AdamW(layer.parameters(), step_in_backward=use == "step in backward")
+    layer(x).sum().backward()
+    optimizer.step()
+    assert (layer.weight.grad is not None) == (use == "step")
+    each = (live_bytes() - before) / SIDE**2
+    print(f"{recipe}, {mode}, {use}: {each:.3f}")
+    assert limit - 0.2 < each <= limit
+
+
+def test_packing_needs_one_layer_of_extra_memory(device):
+    peaks = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            if func is torch.ops.ottava.pack_weight.default:
+                peaks.append(live_bytes())
+            return result
+
+    model = nn.Sequential(*(nn.Linear(256, 256, False, device, torch.bfloat16) for _ in range(3)))
+    before = live_bytes()
+    with Watch():
+        ottava.convert(model, weights="packed")
+    assert len(peaks) == 3
+    assert max(peaks) - before <= model[0].weight.nbytes + 64
