@@ -1,3 +1,4 @@
+import argparse
 import json
 import runpy
 from pathlib import Path
@@ -6,10 +7,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.run import parse_args
 
 from distributed import ranks
 from distributed.ranks import on_ranks
 from ottava.cli import main
+from ottava.cli.commands.train import configure
 
 TINY = "--width 32 --layers 1 --context 16 --batch 6 --accumulate 2 --steps 20 --dtype float32"
 
@@ -46,7 +49,7 @@ def folder(tmp_path):
 )
 def test_a_run_on_many_ranks_tracks_one_process(device, folder, size, parallel, flags):
     train(device, folder, flags + " --log {0}/one")
-    flags += f" {parallel} --log {{0}}/many"
+    flags += f" {parallel} --log-file {{0}}/many"
     ranks.run(size, train, device=device, folder=folder, flags=flags)
     expected = losses(folder / "one")
     assert expected[-1] < 0.8 * expected[0]
@@ -92,6 +95,14 @@ def test_the_flags_need_torchrun_whose_ranks_the_command_joins(device, folder, m
         train(device, folder, "--parallel ddp --steps 2")
     joined.assert_called_once_with("nccl" if device.type == "cuda" else "gloo")
     assert not dist.is_initialized()
+
+
+def test_torchrun_passes_on_every_flag():
+    parser = argparse.ArgumentParser(add_help=False)
+    configure(parser)
+    flags = [action.option_strings[-1] for action in parser._actions]
+    launch = parse_args(["--nproc-per-node", "2", "-m", "ottava", "train", *flags])
+    assert launch.training_script_args == ["train", *flags]
 
 
 @on_ranks(2)

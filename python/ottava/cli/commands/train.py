@@ -78,7 +78,10 @@ def configure(parser: ArgumentParser) -> None:
         )
 
     group = parser.add_argument_group("log and checkpoints")
-    group.add_argument("--log", type=Path, metavar="FILE", help="write each step as JSON Lines")
+    # torchrun takes --log for a shortened flag of its own, hence the second name.
+    group.add_argument(
+        "--log", "--log-file", type=Path, metavar="FILE", help="write each step as JSON Lines"
+    )
     group.add_argument("--save", type=Path, metavar="FILE", help="write a checkpoint at the end")
     group.add_argument("--save-every", type=values.count, metavar="N", help="and every N steps")
     group.add_argument("--resume", type=Path, metavar="FILE", help="go on from a checkpoint")
