@@ -21,16 +21,21 @@ OTTAVA_INLINE T fold_in_halves(T* sums) {
   }
 }
 
-OTTAVA_INLINE double tile_squares(const optim::Gradient& gradient, int64_t begin) {
+OTTAVA_INLINE float sum_squares(const optim::Gradient& gradient, int64_t begin, float factor) {
   using Wide = Lanes<kNormLanes>;
   const int64_t end = smaller(begin + kNormTile, gradient.count);
   optim::Floats<Wide> sums{};
   for (int64_t first = begin; first < end; first += kNormLanes) {
     optim::Floats<Wide> values;
     gradient.values.load<Wide>(optim::Extent::at<Wide>(first, end), values);
-    for (int i = 0; i < kNormLanes; ++i) sums[i] += values[i] * values[i];
+    for (int i = 0; i < kNormLanes; ++i) sums[i] += (factor * values[i]) * (factor * values[i]);
   }
-  return gradient.scaled_squares(fold_in_halves<kNormLanes>(sums.values));
+  return fold_in_halves<kNormLanes>(sums.values);
+}
+
+OTTAVA_INLINE double tile_squares(const optim::Gradient& gradient, int64_t begin) {
+  return gradient.scaled_squares(
+      [&](float factor) { return sum_squares(gradient, begin, factor); });
 }
 
 void squared_norm(const Context& context, const optim::SquaredNormJob& job) {

@@ -17,13 +17,14 @@ constexpr int kBlocksPerMultiprocessor = 4;
 constexpr int kSums = kNormLanes / kWarpSize;
 
 template <class T>
-OTTAVA_DEVICE void add_squares(const Pack<T, kSums>& pack, float (&sums)[kSums]) {
+OTTAVA_DEVICE void add_squares(const Pack<T, kSums>& pack, float factor, float (&sums)[kSums]) {
 #pragma unroll
-  for (int i = 0; i < kSums; ++i) sums[i] += pack.value(i) * pack.value(i);
+  for (int i = 0; i < kSums; ++i) sums[i] += (factor * pack.value(i)) * (factor * pack.value(i));
 }
 
 template <class T>
-OTTAVA_DEVICE void add_tile(const void* data, int64_t begin, int count, float (&sums)[kSums]) {
+OTTAVA_DEVICE void add_tile(const void* data, int64_t begin, int count, float factor,
+                            float (&sums)[kSums]) {
   constexpr int kRowsInFlight = 16 / sizeof(T);
   const T* tile = static_cast<const T*>(data) + begin;
   int next = lane_index() * kSums;
@@ -36,11 +37,11 @@ OTTAVA_DEVICE void add_tile(const void* data, int64_t begin, int count, float (&
         next += kNormLanes;
       }
 #pragma unroll
-      for (const auto& row : rows) add_squares(row, sums);
+      for (const auto& row : rows) add_squares(row, factor, sums);
     }
   }
   for (; next < count; next += kNormLanes) {
-    add_squares(load_some<kSums>(tile + next, count - next), sums);
+    add_squares(load_some<kSums>(tile + next, count - next), factor, sums);
   }
 }
 
@@ -54,6 +55,19 @@ OTTAVA_DEVICE float fold_in_halves(float (&sums)[kSums]) {
   return ((sums[0] + sums[4]) + (sums[2] + sums[6])) + ((sums[1] + sums[5]) + (sums[3] + sums[7]));
 }
 
+/// Every lane of the warp gets the same sum.
+OTTAVA_DEVICE float sum_squares(optim::Dense values, int64_t begin, int count, float factor) {
+  float sums[kSums] = {};
+  if (values.dtype == DType::kF32) {
+    add_tile<float>(values.data, begin, count, factor, sums);
+  } else if (values.dtype == DType::kBF16) {
+    add_tile<BF16>(values.data, begin, count, factor, sums);
+  } else {
+    add_tile<F16>(values.data, begin, count, factor, sums);
+  }
+  return fold_in_halves(sums);
+}
+
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     tile_squares_kernel(const TensorList<optim::Gradient> list, double* squares) {
   const auto sum_tile = [&](int64_t index, int64_t tile, int64_t within) {
@@ -61,16 +75,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     const optim::Dense values = gradient.values;
     const int64_t begin = within * kNormTile;
     const int count = static_cast<int>(smaller(gradient.count - begin, int64_t{kNormTile}));
-    float sums[kSums] = {};
-    if (values.dtype == DType::kF32) {
-      add_tile<float>(values.data, begin, count, sums);
-    } else if (values.dtype == DType::kBF16) {
-      add_tile<BF16>(values.data, begin, count, sums);
-    } else {
-      add_tile<F16>(values.data, begin, count, sums);
-    }
-    const float sum = fold_in_halves(sums);
-    if (lane_index() == 0) squares[tile] = gradient.scaled_squares(sum);
+    const double sum = gradient.scaled_squares(
+        [&](float factor) { return sum_squares(values, begin, count, factor); });
+    if (lane_index() == 0) squares[tile] = sum;
   };
   list.for_each_tile(grid_thread() / kWarpSize, grid_threads() / kWarpSize, sum_tile);
 }

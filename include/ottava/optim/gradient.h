@@ -16,8 +16,12 @@ struct Gradient {
 
   [[nodiscard]] OTTAVA_INLINE float factor() const { return scale == nullptr ? 1.0F : *scale; }
 
-  /// What the squares of some of `values` add to the squared norm.
-  [[nodiscard]] OTTAVA_INLINE double scaled_squares(float squares) const {
+  /// What a tile adds to the squared norm. `sum(c)` adds the squares of c times its values in fp32.
+  /// A loss scale grows for as long as the values are finite, which their squares need not be.
+  template <class Sum>
+  [[nodiscard]] OTTAVA_INLINE double scaled_squares(const Sum& sum) const {
+    double squares = sum(1.0F);
+    if (squares == INFINITY) squares = 0x1p144 * sum(0x1p-72F);
     return static_cast<double>(factor()) * factor() * squares;
   }
 };

@@ -63,6 +63,13 @@ OTTAVA_INLINE double integer_power(double base, uint64_t exponent) {
   return result;
 }
 
+/// Gradients too small to lift a root to kLowestRoot leave no second moment, so under a smaller
+/// eps than this they would be divided by almost nothing.
+OTTAVA_INLINE double lowest_eps(const Settings& settings) {
+  if (settings.states == States::kFp32) return 0.0;
+  return float_of(kLowestRoot) / sqrt(1.0 - settings.beta2);
+}
+
 /// Counts the update in `*slot.step`. Call it once for each tensor, unless the step is skipped.
 OTTAVA_INLINE Coefficients begin_update(const Settings& settings, const Slot& slot) {
   const uint64_t step = static_cast<uint64_t>(*slot.step) + 1;
@@ -76,7 +83,7 @@ OTTAVA_INLINE Coefficients begin_update(const Settings& settings, const Slot& sl
       .second_decay = static_cast<float>(settings.beta2),
       .second_rate = static_cast<float>(1.0 - settings.beta2),
       .root_correction = static_cast<float>(1.0 / sqrt(1.0 - integer_power(settings.beta2, step))),
-      .eps = static_cast<float>(settings.eps),
+      .eps = static_cast<float>(larger(settings.eps, lowest_eps(settings))),
       .weight_decay = static_cast<float>(1.0 - lr * settings.weight_decay),
       .step_size = static_cast<float>(lr / (1.0 - integer_power(settings.beta1, step))),
       .noise_key = noise_key(slot.noise, step),

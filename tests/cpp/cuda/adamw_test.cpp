@@ -112,6 +112,20 @@ TEST(CudaAdamW, SumsLongTensorsInTheCpusOrder) {
   expect_as_on_the_cpu(Training{.sizes = {20000, 37000, 16384, 5000, 4500}, .steps = 1});
 }
 
+TEST(CudaAdamW, SumsSquaresBeyondFp32) {
+  for (const DeviceType device : {DeviceType::kCpu, DeviceType::kCuda}) {
+    constexpr int64_t kCount = optim::kNormTile + 5;
+    const TestContext context(device);
+    const ScratchMatrix values = make_matrix(context, DType::kBF16, 1, kCount);
+    for (int64_t i = 0; i < kCount; ++i) values.store(0, i, 0x1p127F);
+    const std::array gradients = {optim::Gradient{{values.data, values.dtype}, nullptr, kCount}};
+    const ScratchMatrix total = zeros(context, 8);
+    optim::add_squared_norm(context, gradients, 1.0, as<double>(total));
+    synchronize();
+    EXPECT_EQ(*as<double>(total), kCount * 0x1p254);
+  }
+}
+
 TEST(CudaAdamW, SkipsAStepWithANan) {
   const Training training{.sizes = {300, 40}, .poisoned = true};
   expect_as_on_the_cpu(training);
