@@ -15,6 +15,7 @@ from ottava.optim.batch import Batch, Slot
 from ottava.optim.gradient import ScaledGradient
 from ottava.optim.options import Group
 from ottava.optim.skips import SkipCounter
+from ottava.optim.spent import CANNOT_ACCUMULATE, CANNOT_UNSCALE, SpentGradient
 
 if TYPE_CHECKING:
     from ottava.distributed.optimizer import Ranks
@@ -80,8 +81,8 @@ class AdamW(Optimizer):
         self._slots: dict[int, Slot] = {}  # by id: hashing a tensor runs Python code
         self._skips = SkipCounter(skipped_steps)
         self._verdict: Tensor | None = None
-        # The squared norms of the gradients that this backward pass has used up.
-        self._stepped: dict[int, Tensor] = {}
+        # The parameters that this backward pass has updated, and their gradients' squared norms.
+        self._stepped: dict[Tensor, Tensor] = {}
         self._ranks: Ranks | None = None
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             from ottava.distributed import optimizer
@@ -149,13 +150,15 @@ class AdamW(Optimizer):
             slot.state = state.adopt(found, layout, local.device, group["offload"])
         except ValueError as error:
             raise ValueError(f"the state of parameter {slot.identity}: {error}") from None
-        slot.checked_for = (_storage_options(group), local.device)
+        # A frozen parameter takes no hook, so it comes here again with its first gradient.
+        listens = _listens(group)
+        settled = parameter.requires_grad or not listens
+        slot.checked_for = (_storage_options(group), local.device) if settled else ()
         self.state[parameter] = dict(slot.state)
         if local.is_cuda:
             self._skips.counts(local.device)  # moves them now, which a CUDA graph could not
         if self._ranks:
             self._ranks.place(parameter, slot)
-        listens = group["grads"] is not None or group["step_in_backward"]
         index = next(i for i, each in enumerate(self.param_groups) if each is group)
         hooks.listen(parameter, self._on_gradient if listens else None, index)
         return slot
@@ -223,13 +226,13 @@ class AdamW(Optimizer):
 
     def _step(self) -> None:
         stepped, self._stepped = self._stepped, {}
+        for parameter in stepped:
+            if type(parameter.grad) is SpentGradient:
+                parameter.grad = None
         scaler = [getattr(self, name, None) for name in ("grad_scale", "found_inf")]
         with_scaler = scaler[1] is not None
         if with_scaler and self.param_groups[0]["step_in_backward"]:
-            raise RuntimeError(
-                "step_in_backward cannot work with a GradScaler, which unscales gradients only "
-                "after the backward pass"
-            )
+            raise RuntimeError(CANNOT_UNSCALE)
         max_norm = options.shared_option(self.param_groups, "max_grad_norm")
         if self._ranks:
             self._ranks.finish_gradients(self.param_groups)
@@ -245,6 +248,8 @@ class AdamW(Optimizer):
         )
         for batch in batches:
             batch.update(self._verdict)
+            if _listens(batch.group) and not batch.scales:  # no hook saw these gradients
+                hooks.reattach(batch.group["params"])
         self._skips.report(with_scaler)
 
     @_disable_dynamo
@@ -253,8 +258,10 @@ class AdamW(Optimizer):
         if gradient is None:
             return
         if group["step_in_backward"]:
-            self._step_in_backward(parameter, group)
+            self._step_in_backward(parameter, gradient, group)
         elif group["grads"] == "fp16" and type(gradient) is Tensor:
+            if gradient.is_sparse:
+                raise ValueError("a gradient must be dense")
             if gradient.requires_grad:
                 raise RuntimeError("grads='fp16' cannot keep the graph of create_graph=True")
             parameter.grad = ScaledGradient.encode(gradient)
@@ -262,20 +269,16 @@ class AdamW(Optimizer):
             self._ranks.hold_in_fp16(gradient)
 
     @torch.no_grad()
-    def _step_in_backward(self, parameter: Tensor, group: Group) -> None:
+    def _step_in_backward(self, parameter: Tensor, gradient: Tensor, group: Group) -> None:
         options.check_step_in_backward(group)
-        if id(parameter) in self._stepped:
-            raise RuntimeError(
-                "step_in_backward cannot accumulate gradients, and a parameter got a second one "
-                "before step(). Call step() after each backward pass; with shared weights, use "
-                "activation checkpointing with use_reentrant=False"
-            )
+        if parameter in self._stepped:
+            raise RuntimeError(CANNOT_ACCUMULATE)
         (batch,) = self._batches(group, [parameter])
         total = torch.zeros((), dtype=torch.float64, device=batch.device)
         batch.add_squared_norm(total)
         batch.update(ops.judge_step(total, None, math.inf, None, None))
-        self._stepped[id(parameter)] = total
-        parameter.grad = None
+        self._stepped[parameter] = total
+        parameter.grad = SpentGradient(gradient, total)
 
     # Saving and loading
 
@@ -328,10 +331,8 @@ class AdamW(Optimizer):
         self._skips = SkipCounter(skipped_steps)
         self.state.clear()
         self.state.update({parameter: held for parameter, held in states.items() if held})
-        for group, loaded in zip(self.param_groups, groups, strict=True):
-            if isinstance(group["lr"], Tensor):  # its owner goes on writing to this tensor
-                loaded["lr"] = group["lr"].fill_(float(loaded["lr"]))
-            group.update(loaded)
+        checkpoint.update_groups(self.param_groups, groups)
+        for group in self.param_groups:
             self._enrol(group)
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
@@ -357,8 +358,14 @@ class AdamW(Optimizer):
             self._enrol(group)
 
 
+def _listens(group: Group) -> bool:
+    return group["grads"] is not None or bool(group["step_in_backward"])
+
+
 def _storage_options(group: Group) -> tuple[Any, ...]:
-    return group["states"], group["amsgrad"], group["offload"], group["grads"]
+    return tuple(
+        group[key] for key in ("states", "amsgrad", "offload", "grads", "step_in_backward")
+    )
 
 
 def _check_dtype(parameter: Tensor) -> None:

@@ -63,6 +63,12 @@ class Batch:
         if isinstance(lr, Tensor) and not lr.is_cpu:
             device_lr, lr = lr.to(self.device, torch.float32), 0.0
         numbers = (lr, *group["betas"], group["eps"], group["weight_decay"])
+        capturing = self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        if capturing and any(isinstance(number, Tensor) for number in numbers):
+            raise RuntimeError(
+                "a CUDA graph would not see this tensor change: put lr on the GPU, and give "
+                "betas, eps and weight_decay as numbers"
+            )
         return (
             self.gradients,
             self.scales,

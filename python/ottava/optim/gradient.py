@@ -25,6 +25,7 @@ class ScaledGradient(Tensor):
     payload: Tensor
     scale: Tensor
     whole: Tensor
+    lacks_memory = True
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -87,13 +88,16 @@ class ScaledGradient(Tensor):
                 return result
         if torch.Tag.inplace_view in func.tags or func is aten.view.dtype:
             raise RuntimeError(f"{func} cannot work on a scaled fp16 gradient: clone() it first")
-        if func.is_view:
-            base = args[0]
-            views = func(base.payload, *tree_map_only(cls, cls.decode, args[1:]), **kwargs)
+        if not func.is_view:
+            return _run_decoded(func, args, kwargs)
+        if func._can_decompose():  # `to` and `reshape`, under inference_mode, may well copy
+            return func.decompose(*args, **kwargs)
+        base, *others = args
+        views = func(base.payload, *tree_map_only(cls, cls.decode, others), **kwargs)
+        with torch.inference_mode(base.is_inference()):
             return tree_map_only(
                 Tensor, lambda view: cls(view, base.scale, base.dtype, base.whole), views
             )
-        return _run_decoded(func, args, kwargs)
 
     # These reach for the memory of a tensor without passing the dispatcher.
 
@@ -103,7 +107,12 @@ class ScaledGradient(Tensor):
 
     @data.setter
     def data(self, source: Tensor) -> None:
-        self.copy_(source.detach())
+        # Module.to() comes here, with another dtype or device.
+        if not isinstance(source, ScaledGradient):
+            held = self.encode(source if source.dtype in FLOAT_DTYPES else source.float())
+            source = ScaledGradient(held.payload, held.scale, source.dtype)
+        torch._C.TensorBase.data.__set__(self, source)  # type: ignore[attr-defined]
+        self.payload, self.scale, self.whole = source.payload, source.scale, source.whole
 
     def tolist(self) -> Any:
         return self.decode().tolist()
@@ -118,6 +127,9 @@ class ScaledGradient(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.decode().__reduce_ex__(protocol)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.decode(), spec)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"ScaledGradient({self.decode()})"

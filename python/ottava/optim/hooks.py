@@ -1,8 +1,9 @@
 """The hook through which an optimizer hears that a parameter's gradient is ready."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
+import torch
 from torch import Tensor
 
 
@@ -30,3 +31,12 @@ def listen(
         listener = _Listener(method, group_index)
         listener.__torch_unserializable__ = True  # type: ignore[attr-defined]
         parameter.register_post_accumulate_grad_hook(listener)
+
+
+def reattach(parameters: Iterable[Tensor]) -> None:
+    """torch.utils.swap_tensors, which Module.to() may use, leaves hooks listed but silent."""
+    if torch._C._current_graph_task_id() != -1:  # one of them may be running
+        return
+    for parameter in parameters:
+        if hooks := parameter._post_accumulate_grad_hooks:
+            parameter._post_accumulate_grad_hooks = hooks

@@ -23,9 +23,12 @@ TORCH_OPTIONS = {
 }
 
 
+def _is_number(value: Any) -> bool:
+    return value.numel() == 1 if torch.is_tensor(value) else hasattr(value, "__float__")
+
+
 def _check_range(name: str, value: Any, limit: float = math.inf) -> None:
-    is_number = value.numel() == 1 if torch.is_tensor(value) else hasattr(value, "__float__")
-    if not is_number or not 0 <= value < limit:
+    if not _is_number(value) or not 0 <= value < limit:
         raise ValueError(f"{name} must be one number in [0, {limit}), not {value!r}")
 
 
@@ -41,8 +44,12 @@ def check_group(group: Group) -> None:
         raise ValueError(f"states must be one of {', '.join(STATES)}, not {group['states']!r}")
     if group["grads"] not in (None, "fp16"):
         raise ValueError(f"grads must be None or 'fp16', not {group['grads']!r}")
-    if group["max_grad_norm"] is not None and not group["max_grad_norm"] > 0:
-        raise ValueError(f"max_grad_norm must be None or above 0, not {group['max_grad_norm']!r}")
+    max_norm = group["max_grad_norm"]
+    if max_norm is not None and not (_is_number(max_norm) and max_norm > 0):
+        raise ValueError(f"max_grad_norm must be None or above 0, not {max_norm!r}")
+    for name in ("amsgrad", "maximize", "offload", "step_in_backward"):
+        if group[name] not in (True, False):
+            raise ValueError(f"{name} must be True or False, not {group[name]!r}")
     if group.get("differentiable"):
         raise ValueError("differentiable=True is not supported: rounding has no derivative")
     if not group.get("decoupled_weight_decay", True) and group["weight_decay"] != 0:

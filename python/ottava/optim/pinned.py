@@ -23,7 +23,8 @@ def pinned_zeros(size: int, device: torch.device) -> torch.Tensor:
     """`size` bytes for kernels on `device`."""
     if size == 0:
         return torch.zeros(0, dtype=torch.uint8)
-    pages = _PinnedPages(-1, size, flags=mmap.MAP_PRIVATE)
+    # Forking, as data loaders do, would copy private pages, or part them from what the GPU sees.
+    pages = _PinnedPages(-1, size, flags=mmap.MAP_SHARED)
     tensor = torch.frombuffer(pages, dtype=torch.uint8)
     with torch.cuda.device(device):
         result = torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), size, _PORTABLE_AND_MAPPED)

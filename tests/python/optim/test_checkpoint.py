@@ -125,6 +125,24 @@ def test_a_tensor_lr_and_the_skip_count_survive(device):
     assert (lr, loader.skipped_steps) == (0.25, 1)
 
 
+def test_groups_that_share_a_tensor_lr_load_their_own_rates(device):
+    parameters = parameters_on(device)
+    saver = AdamW([{"params": [p], "lr": 2.0**-i} for i, p in enumerate(parameters)])
+    loader = AdamW([{"params": [p]} for p in parameters], lr=torch.tensor(3.0, device=device))
+    loader.load_state_dict(saver.state_dict())
+    assert [group["lr"].item() for group in loader.param_groups] == [1, 0.5, 0.25]
+
+
+def test_names_may_change_but_not_their_order(device):
+    parameters = parameters_on(device, shapes=[(4,), (4,)])
+    saved = AdamW(zip("ab", parameters, strict=True)).state_dict()
+    with pytest.raises(ValueError, match="another order"):
+        AdamW(zip("ba", parameters, strict=True)).load_state_dict(saved)
+    renamed = AdamW(zip("xy", parameters, strict=True))
+    renamed.load_state_dict(saved)
+    assert renamed.param_groups[0]["param_names"] == ["x", "y"]
+
+
 def test_version_1_still_opens(device):
     codes = [0x38, 0xC0, *[0] * 14, 255, 254, *[0] * 14]
     scales = torch.tensor([0x3F000000, (0x40800000 - (255 << 20)) | 20], dtype=torch.int32)
@@ -156,6 +174,9 @@ DAMAGE = {
     "not a count": change("step", lambda step: -step),
     "no tensor 'moments'": lambda saved: saved["state"][1].pop("moments"),
     "saved with 3 states": lambda saved: saved["state"].pop(1),
+    "3 states, and has 2": lambda saved: saved["state"][1].clear(),
+    "not a list of indices": lambda saved: saved["param_groups"][0].update(params=None),
+    "maximize must be": lambda saved: saved["param_groups"][0].update(maximize="no"),
     "same parameters": lambda saved: saved["state"].update({5: {}}),
     "2 parameter groups": lambda saved: saved["param_groups"].append({}),
     "has 2 parameters": lambda saved: saved["param_groups"][0]["params"].pop(),

@@ -57,6 +57,8 @@ READS = {
     "a view's norm": lambda g: g[1:, ::2].norm(),
     "cat": lambda g: torch.cat([g.flatten(), g.t().reshape(-1)]),
     "item": lambda g: torch.tensor(g[2, 3].item()),
+    "format": lambda g: torch.tensor(float(f"{g[2, 3]:.8e}")),
+    "a reshaped copy": lambda g: g.t().reshape(-1).mul_(2) + g.flatten(),
     "to": lambda g: g.to(torch.float64),
     "tolist": lambda g: torch.tensor(g.tolist()),
     "numpy": lambda g: torch.tensor(g.cpu().numpy()),
@@ -65,10 +67,12 @@ READS = {
 }
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 @pytest.mark.parametrize("read", READS.values(), ids=READS)
-def test_readers_see_the_value(held, read):
+def test_readers_see_the_value(held, read, mode):
     parameter, _, value = held
-    torch.testing.assert_close(read(parameter.grad), read(value), rtol=1e-6, atol=0)
+    with mode():
+        torch.testing.assert_close(read(parameter.grad), read(value), rtol=1e-6, atol=0)
 
 
 def test_it_saves_as_an_ordinary_tensor(held):
@@ -97,13 +101,27 @@ WRITES = {
 }
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 @pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
-def test_writes_reach_the_gradient(held, write):
+def test_writes_reach_the_gradient(held, write, mode):
     parameter, _, value = held
-    write(parameter.grad)
+    with mode():
+        write(parameter.grad)
     write(value)
     assert_near(parameter.grad.clone(), value)
     assert type(parameter.grad) is ScaledGradient
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_it_moves_with_its_model(device, dtype):
+    model = nn.Linear(4, 4)
+    optimizer = AdamW(model.parameters(), grads="fp16")
+    model(torch.ones(4)).sum().backward()
+    model.to(device, dtype)
+    torch.testing.assert_close(model.weight.grad.clone(), torch.ones_like(model.weight))
+    model.float()(torch.ones(4, device=device)).sum().backward()
+    optimizer.step()
+    assert optimizer.grad_norm.item() == pytest.approx(2 * 20**0.5)
 
 
 def test_raw_access_is_refused(held):

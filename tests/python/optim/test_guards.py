@@ -117,13 +117,37 @@ def test_grad_scaler(model, device, grads, unscale_first):
     assert_equal(snapshot(model, scaled), snapshot(twin, plain))
 
 
+@pytest.mark.parametrize("grads", [None, "fp16"])
+def test_a_loss_scale_may_grow_until_the_gradients_overflow(model, device, grads):
+    twin = copy.deepcopy(model)
+    scaled, plain = (AdamW(m.parameters(), grads=grads, max_grad_norm=1.0) for m in (model, twin))
+    scaler = torch.amp.GradScaler(device.type, init_scale=2.0**100)
+    scaler.scale(loss_of(model)).backward()
+    scaler.step(scaled)
+    loss_of(twin).backward()
+    plain.step()
+    assert scaled.skipped_steps == 0
+    assert_equal(snapshot(model, scaled), snapshot(twin, plain))
+
+
+@pytest.mark.parametrize("states", STATES[:3])
+@pytest.mark.parametrize("size", [0.0, 1e-21, 1e-17, 4e-17])
+def test_no_eps_is_too_small(device, states, size):
+    parameter = nn.Parameter(torch.zeros(256, device=device))
+    optimizer = AdamW([parameter], lr=1.0, eps=0.0, states=states)
+    for step in range(50):
+        parameter.grad = torch.full_like(parameter, size * (step % 5 < 4))
+        optimizer.step()
+    assert parameter.abs().max() <= 50
+
+
 @pytest.mark.parametrize("options", [{"step_in_backward": True}, {"offload": True}], ids=str)
 def test_options_that_save_memory_change_no_result(model, options):
     twin = copy.deepcopy(model.bfloat16())
     saving, plain = AdamW(model.parameters(), **options), AdamW(twin.parameters())
     for step in range(3):
         loss_of(model, step).backward()
-        freed = [parameter.grad is None for parameter in model.parameters()]
+        freed = [p.grad.untyped_storage().nbytes() < p.numel() for p in model.parameters()]
         loss_of(twin, step).backward()
         for optimizer in (saving, plain):
             optimizer.step()
@@ -159,15 +183,72 @@ def test_stepping_in_backward_refuses_what_it_cannot_honour(model, device):
 
     scaler = torch.amp.GradScaler(device.type)
     scaler.scale(torch.ones((), device=device))
+    refusals = {
+        "GradScaler": lambda: scaler.step(optimizer),
+        "cannot clip": lambda: nn.utils.clip_grad_norm_(model.parameters(), 1e-3),
+        "clamp": lambda: nn.utils.clip_grad_value_(model.parameters(), 1.0),
+        "only its norm": lambda: model[0].bias.grad.norm(1),
+        "freed": torch.optim.SGD(model.parameters()).step,
+    }
+    for message, use in refusals.items():
+        with pytest.raises(RuntimeError, match=message):
+            use()
     model.zero_grad()
-    with pytest.raises(RuntimeError, match="GradScaler"):
-        scaler.step(optimizer)
+    with pytest.raises(RuntimeError, match="cannot accumulate"):
+        loss_of(model).backward()
+    assert_equal(snapshot(model, optimizer), before)
+
+
+def test_stepping_in_backward_keeps_the_norm(model):
+    gradients = torch.autograd.grad(loss_of(model), list(model.parameters()))
+    optimizer = AdamW(model.parameters(), step_in_backward=True)
+    loss_of(model).backward()
+    torch.testing.assert_close(model[0].weight.grad.data.norm(), gradients[0].norm())
+    norm = nn.utils.clip_grad_norm_(model.parameters(), torch.inf)
+    optimizer.step()
+    torch.testing.assert_close(
+        [norm, optimizer.grad_norm], [nn.utils.get_total_norm(gradients)] * 2
+    )
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("options", [{"step_in_backward": True}, {"grads": "fp16"}], ids=str)
+@pytest.mark.parametrize("change", ["unfrozen after loading", "set later", "swapped"])
+def test_options_take_hold_after_a_change(model, options, change):
+    optimizer = AdamW(model.parameters(), **({} if change == "set later" else options))
+    if change == "set later":
+        optimizer.param_groups[0].update(options)
+    elif change == "swapped":
+        for parameter in model.parameters():
+            torch.utils.swap_tensors(parameter, nn.Parameter(parameter.detach().clone()))
+    else:
+        model.requires_grad_(False)
+        optimizer.load_state_dict(optimizer.state_dict())
+        model.requires_grad_(True)
+    loss_of(model).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    loss_of(model).backward()
+    assert type(model[0].weight.grad) is not torch.Tensor
+
+
+@pytest.mark.parametrize("options", [{}, {"step_in_backward": True}, {"grads": "fp16"}], ids=str)
+def test_scalar_and_empty_parameters(device, options):
+    parameters = [nn.Parameter(torch.ones(shape, device=device)) for shape in [(), (0,), (0, 3)]]
+    optimizer = AdamW(parameters, lr=0.25, weight_decay=0.0, **options)
+    for _ in range(2):
+        sum(parameter.sum() for parameter in parameters).backward()
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=False)
+        optimizer.load_state_dict(optimizer.torch_state_dict())
+    assert parameters[0].item() == pytest.approx(0.5, abs=1e-3)
 
 
 def test_stepping_in_backward_spares_a_parameter_with_a_bad_gradient(model):
     optimizer = AdamW(model.parameters(), step_in_backward=True)
     before = snapshot(model, optimizer)
     (loss_of(model) * torch.nan).backward()
+    assert nn.utils.clip_grad_norm_(model.parameters(), torch.inf).isnan()
     optimizer.step()
     assert_equal(snapshot(model, optimizer), before)
     assert optimizer.skipped_steps == 1
@@ -211,6 +292,8 @@ def test_a_model_that_is_moved_or_unfrozen_later(device):
         {"states": "int8"},
         {"grads": "bf16"},
         {"max_grad_norm": 0},
+        {"max_grad_norm": "1.0"},
+        {"offload": "no"},
         {"differentiable": True},
     ],
     ids=str,
@@ -234,3 +317,7 @@ def test_what_cannot_be_optimised_is_refused(model, device):
     table(torch.tensor([1], device=device)).sum().backward()
     with pytest.raises(ValueError, match="gradient must be dense"):
         AdamW(table.parameters()).step()
+    optimizer = AdamW(table.parameters(), grads="fp16")
+    optimizer.zero_grad()
+    with pytest.raises(ValueError, match="gradient must be dense"):
+        table(torch.tensor([1], device=device)).sum().backward()

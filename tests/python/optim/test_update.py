@@ -273,3 +273,16 @@ def test_a_cuda_graph_follows_the_learning_rate(offload):
         graph.replay()
         optimizers[1].step()
     torch.testing.assert_close(captured, eager, rtol=0, atol=0)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_cuda_graph_refuses_a_learning_rate_on_the_host():
+    captured, eager = twins("cuda")
+    give_gradients(captured, eager)
+    optimizer = AdamW(captured, lr=torch.tensor(0.1))
+    optimizer.step()
+    with (
+        pytest.raises(RuntimeError, match="lr on the GPU"),
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
+    ):
+        optimizer.step()
