@@ -84,7 +84,7 @@ class Float8Layer(nn.Module):
         if self.scale_state is not None:
             destination[prefix + STATE_KEY] = self.scale_state
 
-    def _load_from_state_dict(  # type: ignore[override]
+    def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *arguments: Any
     ) -> None:
         *_, errors = arguments

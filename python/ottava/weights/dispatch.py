@@ -28,7 +28,7 @@ torch.library.define(
 weight_operand: Any = torch.ops.ottava.weight_operand.default
 
 
-@torch.library.impl("ottava::weight_operand", "default")  # type: ignore[untyped-decorator]
+@torch.library.impl("ottava::weight_operand", "default")
 def _(weight: Tensor, recipe: str, transposed: bool) -> list[Tensor]:
     if weight is None or weight.dtype not in FLOAT_DTYPES or weight.layout != torch.strided:
         raise ValueError(f"a weight must be a dense tensor of one of {FLOAT_DTYPES}")
