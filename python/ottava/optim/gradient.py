@@ -9,7 +9,7 @@ from torch._compile import _disable_dynamo
 from torch.utils._pytree import tree_map_only
 
 from ottava._ops import FLOAT_DTYPES, ops
-from ottava.weights.writes import _awaited, written_tensors
+from ottava.weights.writes import awaited, written_tensors
 
 aten = torch.ops.aten
 
@@ -146,7 +146,7 @@ def _run_decoded(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     plain_args, plain_kwargs = tree_map_only(ScaledGradient, decode_once, (args, kwargs))
     result = func(*plain_args, **plain_kwargs)
     if func.namespace == "c10d":
-        result = _awaited(result)
+        result = awaited(result)
     originals = {}
     for gradient in written_tensors(func, args, kwargs):
         if isinstance(gradient, ScaledGradient):

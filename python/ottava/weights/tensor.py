@@ -214,6 +214,8 @@ def _unpickle(version: int, *state: Any) -> Float8Weight:
 
 def _can_take_data(tensor: Tensor, data: Tensor) -> Any:
     """Asked by `tensor.data = data`, which would leave an ordinary tensor pointing at nothing."""
+    if getattr(data, "lacks_memory", False) and type(tensor) is not type(data):  # a held gradient
+        return False
     if isinstance(data, Float8Weight) and not isinstance(tensor, Float8Weight):
         raise RuntimeError(
             f"an ordinary tensor cannot share a {data.store.mode} weight's memory: "

@@ -82,7 +82,7 @@ def write(
     args, kwargs = tree_map_only(Tensor if narrow else kind, prepare, (args, kwargs))
     result = func(*args, **kwargs)
     if collective and packed:
-        result = _awaited(result)
+        result = awaited(result)
     for values, argument in converted:
         values.copy_(argument)
     stores = dict.fromkeys(weight.store for weight in weights)
@@ -112,7 +112,7 @@ def _is_separable(func: OpOverload, args: Any) -> bool:
     return over_lists and func._overloadname != "Tensor" and len(args[0]) > 1
 
 
-def _awaited(result: Any) -> Any:
+def awaited(result: Any) -> Any:
     """A packed weight can take a collective's values only once they have arrived."""
     work = dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
     if work is None:

@@ -129,6 +129,8 @@ def test_raw_access_is_refused(held):
     for access in (gradient.data_ptr, gradient.t_, lambda: gradient.view(torch.int32)):
         with pytest.raises(RuntimeError):
             access()
+    with pytest.raises(RuntimeError, match="incompatible"):
+        held[2].data = gradient
 
 
 @pytest.mark.parametrize("foreach", [None, True])
