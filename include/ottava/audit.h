@@ -80,7 +80,9 @@ struct Fault {
 
 namespace audit {
 class Samples;
-}
+struct Cost;
+struct Deviation;
+}  // namespace audit
 
 /// Every code and scale must equal a scalar reference's, every product must lie near a
 /// double-precision one, and nothing may be NaN or infinite. Waits for the device at each
@@ -97,6 +99,8 @@ class Audit final : public Observer {
 
   void cast(const Context& context, const CastCall& call, const Work& work) override;
   void matmul(const Context& context, const ProductCall& call, const Work& work) override;
+  void after_groups(const Context& context, const GroupedProduct& product,
+                    std::span<const int32_t> ends) override;
 
   /// For each layer that was seen.
   [[nodiscard]] std::map<size_t, Findings> findings() const;
@@ -104,11 +108,14 @@ class Audit final : public Observer {
   [[nodiscard]] Fault take_fault();
 
  private:
+  void record(const ProductOptions& options, const audit::Deviation& deviation);
+  void record(const ProductOptions& options, const audit::Cost& cost);
   void fail(size_t layer, const std::string& subject, const std::string& fault);
 
   Baseline baseline_;
   Recipe recipe_;
   std::optional<double> tolerance_;
+  bool keeps_samples_;
   std::unique_ptr<audit::Samples> samples_;
   mutable std::mutex mutex_;
   std::map<size_t, Findings> findings_;

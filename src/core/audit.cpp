@@ -6,8 +6,7 @@
 #include <sstream>
 #include <utility>
 
-#include "core/measures.h"
-#include "core/samples.h"
+#include "core/cost.h"
 #include "ottava/error.h"
 
 namespace ottava {
@@ -94,27 +93,22 @@ Values values_of(const Context& context, const Operand& operand) {
   return audit::decoded(context, fetch(context, operand.fp8));
 }
 
-// An operand's sampled rows in every form. A form that is not known repeats the operand itself.
-struct Recalled : Sample {
-  bool has_source = true;
-  bool folds = false;
-};
-
-Recalled recall(const Context& context, const audit::Samples& samples, const Operand& operand,
-                const Values& values) {
-  const Values rows = audit::sample_of(context, values);
-  const auto kept = operand.is_fp8 ? samples.find(rows) : nullptr;
-  if (!kept) return {{rows, rows, rows}, !operand.is_fp8};
-  if (!kept->exact) return {{kept->source, rows, rows}};
-  return {*kept, true, true};
+size_t index_of(std::optional<Product> product) {
+  return product ? static_cast<size_t>(*product) : kProductNames.size() - 1;
 }
 
-double folding_error(const Context& context, const Recalled& a, const Recalled& b) {
-  if (!a.folds && !b.folds) return 0.0;
-  const audit::Indices rows = audit::every(a.exact.rows);
-  return audit::energy_of(audit::reference_product(context, {a.folded, b.folded}, rows),
-                          audit::reference_product(context, {a.exact, b.exact}, rows))
-      .relative_error();
+std::string name_of(std::optional<Product> product) {
+  return product ? std::string("the product for ") + kProductNames[index_of(product)] : "a product";
+}
+
+std::string describe(const audit::Deviation& deviation, Baseline baseline, double tolerance) {
+  std::ostringstream text;
+  text.precision(3);
+  text << "its relative error against the "
+       << (baseline == Baseline::kUnquantised ? "unquantised" : "reference") << " product is "
+       << deviation.energy.relative_error() << ", past the tolerance of " << tolerance
+       << " (largest absolute error " << deviation.largest << ")";
+  return text.str();
 }
 
 }  // namespace
@@ -143,6 +137,8 @@ Audit::Audit(Baseline baseline, const Recipe& recipe, std::optional<double> tole
     : baseline_(baseline),
       recipe_(recipe),
       tolerance_(tolerance),
+      keeps_samples_(baseline == Baseline::kUnquantised || folding_of(recipe, kInput) ||
+                     folding_of(recipe, kWeight) || folding_of(recipe, kGradOutput)),
       samples_(std::make_unique<audit::Samples>()) {
   require(tolerance.value_or(0.0) >= 0.0, "a tolerance must be a number from 0 up");
 }
@@ -166,7 +162,6 @@ void Audit::cast(const Context& context, const CastCall& call, const Work& work)
        find_wrong_byproduct(context, call.options, input, amax_before));
 
   const std::optional<Folding> folding = folding_of(recipe_, call.options.role);
-  const bool keeps_samples = folding || baseline_ == Baseline::kUnquantised;
   for (const bool transposed : {false, true}) {
     const Quantized& out = transposed ? call.out_t : call.out;
     if (!out) continue;
@@ -183,15 +178,16 @@ void Audit::cast(const Context& context, const CastCall& call, const Work& work)
     Sample sample;
     if (folding) {
       const auto round_trip = [&](const CastSpec& spec) {
-        if (spec.block == call.spec.block) return values;
-        return audit::decoded(context, audit::reference_cast(context, input, spec));
+        return spec.block == call.spec.block
+                   ? values
+                   : audit::decoded(context, audit::reference_cast(context, input, spec));
       };
       const Values exact = round_trip(folding->exact);
       const Values wide = round_trip(folding->folded);
       found.folding = audit::energy_of(wide, exact);
       sample = {{}, audit::sample_of(context, exact), audit::sample_of(context, wide)};
     }
-    if (keeps_samples) {
+    if (keeps_samples_) {
       sample.source = audit::sample_of(context, input);
       samples_->keep(audit::sample_of(context, values), std::move(sample));
     }
@@ -206,10 +202,7 @@ void Audit::matmul(const Context& context, const ProductCall& call, const Work& 
   work();
 
   const size_t layer = call.options.layer;
-  const std::optional<Product> product = call.options.product;
-  const size_t index = product ? static_cast<size_t>(*product) : kProductNames.size() - 1;
-  const std::string name =
-      product ? std::string("the product for ") + kProductNames[index] : "a product";
+  const std::string name = name_of(call.options.product);
   const Values out = fetch(context, call.out);
   terms.a = values_of(context, call.a);
   terms.b = values_of(context, call.b);
@@ -223,43 +216,45 @@ void Audit::matmul(const Context& context, const ProductCall& call, const Work& 
     if (!fault.empty()) return fail(layer, part + name, fault);
   }
 
-  const Recalled a = recall(context, *samples_, call.a, terms.a);
-  const Recalled b = recall(context, *samples_, call.b, terms.b);
-  const auto exceed = [&](const audit::Deviation& deviation, const char* baseline, double limit) {
-    std::ostringstream fault;
-    fault.precision(3);
-    fault << "its relative error against the " << baseline << " product is "
-          << deviation.energy.relative_error() << ", past the tolerance of " << limit
-          << " (largest absolute error " << deviation.largest << ")";
-    fail(layer, name, fault.str());
-  };
-  const bool unquantised = baseline_ == Baseline::kUnquantised;
-  audit::Deviation deviation = audit::measure_product(context, terms, out);
-  if (unquantised || !tolerance_) {
+  const audit::Deviation deviation = audit::measure_product(context, terms, out);
+  if (baseline_ == Baseline::kUnquantised || !tolerance_) {
     const double rounding = rounding_tolerance(context, call);
-    if (exceeds_rounding(deviation, rounding, call.out.dtype))
-      exceed(deviation, "reference", rounding);
+    if (exceeds_rounding(deviation, rounding, call.out.dtype)) {
+      fail(layer, name, describe(deviation, Baseline::kDecoded, rounding));
+    }
   }
-  if (unquantised) {
-    const audit::Indices rows = audit::sampled_rows(terms.a);
-    const audit::Indices cols = audit::sampled_rows(terms.b);
-    terms = {a.source, b.source, audit::gather(context, terms.bias, {0}, cols),
-             audit::gather(context, terms.addend, rows, cols)};
-    deviation = audit::measure_product(context, terms, audit::gather(context, out, rows, cols));
+  if (baseline_ == Baseline::kDecoded) record(call.options, deviation);
+  if (keeps_samples_ && !call.options.is_group) {
+    record(call.options, audit::measure_cost(context, *samples_, call, terms, out));
   }
+}
+
+void Audit::after_groups(const Context& context, const GroupedProduct& product,
+                         std::span<const int32_t> ends) {
+  if (!keeps_samples_ || !product.out || product.a.cols() == 0) return;
+  const audit::Terms terms{values_of(context, product.a), values_of(context, product.b)};
+  record(product.options, audit::measure_cost(context, *samples_, product, ends, terms,
+                                              fetch(context, product.out)));
+}
+
+void Audit::record(const ProductOptions& options, const audit::Deviation& deviation) {
   const double error = deviation.energy.relative_error();
   if (tolerance_ && !(error <= *tolerance_)) {
-    exceed(deviation, unquantised ? "unquantised" : "reference", *tolerance_);
+    fail(options.layer, name_of(options.product), describe(deviation, baseline_, *tolerance_));
   }
-
-  const double folding = folding_error(context, a, b);
   const std::scoped_lock lock(mutex_);
-  ProductFindings& found = findings_[layer].products[index];
+  ProductFindings& found = findings_[options.layer].products[index_of(options.product)];
   ++found.calls;
-  if (unquantised && !(a.has_source && b.has_source)) ++found.partial_calls;
   found.absolute_error = larger(found.absolute_error, deviation.largest);
   found.relative_error = larger(found.relative_error, error);
-  found.folding_error = larger(found.folding_error, folding);
+}
+
+void Audit::record(const ProductOptions& options, const audit::Cost& cost) {
+  if (baseline_ == Baseline::kUnquantised) record(options, cost.deviation);
+  const std::scoped_lock lock(mutex_);
+  ProductFindings& found = findings_[options.layer].products[index_of(options.product)];
+  if (baseline_ == Baseline::kUnquantised && cost.is_partial) ++found.partial_calls;
+  found.folding_error = larger(found.folding_error, cost.folding.relative_error());
 }
 
 std::map<size_t, Findings> Audit::findings() const {

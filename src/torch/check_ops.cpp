@@ -58,6 +58,12 @@ struct Relay final : Observer {
     site ? site->audit.matmul(context, call, work) : work();
   }
 
+  void after_groups(const Context& context, const GroupedProduct& product,
+                    std::span<const int32_t> ends) override {
+    if (const std::shared_ptr<Site> site = find(handle))
+      site->audit.after_groups(context, product, ends);
+  }
+
   int64_t handle = 0;
   std::optional<int64_t> weight_of;  // if set, every cast is of this layer's weight
 };

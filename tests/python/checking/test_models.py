@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from reference import assert_identical, passes
+from reference import assert_identical, error, passes
 from torch import nn
 
 import ottava
@@ -56,3 +56,21 @@ def test_a_wrong_product_of_any_expert_is_caught(plant, after):
     plant("wrong product", after)
     with pytest.raises(ottava.CheckError, match="layer experts, .* output"), ottava.check(model):
         model.experts(torch.randn(30, 40), torch.tensor([4, 20, 30]))
+
+
+@each_mode
+def test_the_cost_to_experts_is_that_of_their_results(recipe, weights, device):
+    layer = ottava.convert(GroupedLinear(3, 40, 24, device), recipe, weights=weights)
+    x, dy = torch.randn(50, 40, device=device), torch.randn(50, 24, device=device)
+    with ottava.check(layer, "bf16") as checked:
+        y = layer(x.requires_grad_(), torch.tensor([7, 7, 50]))
+        actual = (y, *torch.autograd.grad(y, (x, layer.weight), dy))
+
+    weight = layer.weight.detach().clone().requires_grad_()
+    y = torch.cat([x[:7] @ weight[0].T, x[7:] @ weight[2].T])
+    exact = (y, *torch.autograd.grad(y, (x, weight), dy))
+    found = {row.product: row.relative_error for row in checked.report().products}
+    names = ("output", "grad_input", "grad_weight")
+    assert found == pytest.approx(
+        dict(zip(names, map(error, actual, exact), strict=True)), rel=0.01
+    )
