@@ -84,6 +84,7 @@ def _call_the_rest(device):
         [x.new_zeros(1, dtype=torch.int64)], [1, 0], x.new_tensor([1, 1, 0]), x.new_ones(1),
         [1e-3, 0.9, 0.99, 1e-8, 0.1], "fp8", True, True,
     )  # fmt: skip
+    ops.linear(x, x[:8].clone(), x[0, :8].clone(), None, "rowwise", False)
     ops.weight_operand(x, ottava.Recipe().text, False)
 
     source = _Source(operand=lambda transposed: (q.codes, q.scales), values=lambda: x)

@@ -18,7 +18,8 @@ from checking.operator_calls import (
     tensor_places,
 )
 
-REFUSALS = (ValueError, TypeError, RuntimeError, IndexError, MemoryError)
+# torch passes None for a Tensor, which an operator written in Python meets as an AttributeError.
+REFUSALS = (ValueError, TypeError, RuntimeError, IndexError, MemoryError, AttributeError)
 
 # It fills a cache. Were that declared, compiled code would copy the cache and drop the result.
 HIDDEN_WRITES = {"refresh_form"}
