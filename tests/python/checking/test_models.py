@@ -4,13 +4,13 @@ import copy
 
 import pytest
 import torch
-from reference import assert_identical, error, passes
 from torch import nn
 
 import ottava
 from ottava.experts import GroupedLinear
 from ottava.fused import GatedMLP, fusion_notes
 from ottava.weights.modes import MODES
+from reference import assert_identical, error, passes
 
 each_mode = pytest.mark.parametrize("weights", MODES)
 
