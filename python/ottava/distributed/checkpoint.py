@@ -1,5 +1,6 @@
 """Checkpoints of a model and its optimizer, which load onto any number of ranks."""
 
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -7,16 +8,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ottava.distributed.optimizer import inner_optimizer
-from ottava.distributed.states import to_portable
+from ottava.distributed.states import to_portable, window
 from ottava.distributed.storage import Reader, write
 from ottava.layer import STATE_KEY
 from ottava.optim import AdamW
 
+_SAMPLES = 32
 _WRAPPERS = re.compile(r"(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module)\.")
 
 
@@ -37,7 +42,8 @@ def save(
 
     Args:
         path: a folder that all ranks can reach.
-        model: whole, sharded, wrapped in DDP, or one stage of a pipeline.
+        model: whole, sharded, wrapped in DDP, or one stage of a pipeline. Stages must name their
+            parameters as the whole model does.
         optimizer: ottava's or torch's, also inside a ZeroRedundancyOptimizer.
         extra: what `load` is to return, such as the step: anything that
             `torch.load(weights_only=True)` reads. Rank 0's is kept.
@@ -45,6 +51,8 @@ def save(
     flat: dict[str, Any] = {
         f"model.{plain_name(model, key)}": value for key, value in model.state_dict().items()
     }
+    if dist.is_initialized():
+        _check_names(model)
     if optimizer is not None:
         flat |= _optimizer_entries(model, optimizer)
     write(Path(path), flat, extra or {})
@@ -73,6 +81,32 @@ def load(
 def read_extra(path: str | os.PathLike[str]) -> dict[str, Any]:
     """What `load` would return."""
     return Reader(Path(path)).extra
+
+
+@torch.no_grad()
+def _check_names(model: nn.Module) -> None:
+    """One rank's copy of each entry is stored, so a name must mean one weight on all ranks.
+
+    Replicas may have drifted a little, so only matrices that are nothing alike are refused.
+    """
+    own: dict[tuple[str, tuple[int, ...]], list[float]] = {}
+    for name, parameter in model.named_parameters():
+        local = getattr(parameter, "_local_tensor", parameter)
+        if local.ndim > 1 and local.numel():
+            corner = window(parameter)[1] if isinstance(parameter, DTensor) else ()
+            sample = local.detach().flatten()[:: -(-local.numel() // _SAMPLES)]
+            own[plain_name(model, name), tuple(corner)] = sample.float().tolist()
+    ranks: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(ranks, own)
+    first: dict[object, list[float]] = {}
+    for rank, samples in enumerate(ranks):
+        for key, values in samples.items():
+            other = first.setdefault(key, values)
+            if len(other) != len(values) or math.dist(other, values) > math.hypot(*other) / 2:
+                raise ValueError(
+                    f"{key[0]} is another weight on rank {rank} than on an earlier rank, and a "
+                    "checkpoint would keep only one: give each stage's layers names of their own"
+                )
 
 
 def _names(model: nn.Module, optimizer: Optimizer) -> dict[Tensor, str]:

@@ -23,7 +23,9 @@ def as_group(group: object) -> dist.ProcessGroup:
 
 def reachable(values: Tensor, group: dist.ProcessGroup) -> Tensor:
     """The tensor, or a copy on the GPU if it is on the host and the group has only NCCL."""
-    return values.cuda() if values.is_cpu and dist.get_backend(group) == "nccl" else values
+    # Not by the back end's name, which is "undefined" after a bare init_process_group().
+    devices = group._device_types
+    return values.to(devices[0].type) if values.is_cpu and values.device not in devices else values
 
 
 def take_largest(values: Tensor, group: dist.ProcessGroup) -> None:

@@ -1,12 +1,11 @@
 """FSDP2 gathers cached weights in FP8.
 
-Each pass gathers the forms that its layer is known to need. One that it turns out to need as
-well, because of recomputation or because it was not resharded, is fetched at once and from then on
-travels with the prefetch.
+Each pass gathers the layouts that its unit may need. If a recomputation turns out to need the other
+one, the whole unit fetches that at once, and from then on it travels with the prefetch.
 """
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +18,7 @@ from torch.distributed.tensor import DTensor
 
 from ottava.distributed.gathered import GatheredWeight
 from ottava.distributed.shards import Shard, Split, agree, form_of
+from ottava.distributed.units import Unit, finish_setup, unit_of, units_in
 from ottava.layer import Float8Layer
 from ottava.recipe import Block, Cast
 from ottava.weights import Float8Weight
@@ -29,10 +29,9 @@ Form = Block | None  # None stands for the exact values
 
 @dataclass
 class _Habits:
-    """What a layer asked for after a gather in forward (False) and in backward (True)."""
+    """What is known of a layer from its earlier gathers."""
 
-    needs: dict[bool, dict[Form, None]] = field(default_factory=lambda: {False: {}, True: {}})
-    gathers_all: bool = False
+    exact_in: set[bool] = field(default_factory=set)  # the passes that read its values
     payloads: int = 0  # FSDP2 sizes its buffers once
 
 
@@ -45,9 +44,10 @@ class _Gather:
     """One gather of one weight: the forms in FSDP2's collective, and any others beside it."""
 
     def __init__(
-        self, shard: Shard, local: Tensor, dtype: torch.dtype, needs: dict[Form, None]
+        self, shard: Shard, local: Tensor, dtype: torch.dtype, unit: Unit, habits: _Habits
     ) -> None:
-        self.shard, self.dtype, self.needs = shard, dtype, needs
+        self.shard, self.dtype, self.unit, self.habits = shard, dtype, unit, habits
+        self.in_backward = _in_backward()
         self.scales = shard.scales
         self.carried: list[Block] = []
         self.beside: dict[Form, tuple[Tensor, Any]] = {}
@@ -101,11 +101,22 @@ class _Unsharded:
         carried = self._forms[self._gather.carried[0]]
         if carried.numel() and not carried.untyped_storage().nbytes():
             raise RuntimeError("FSDP2 has freed this gathered weight: unshard() its module first")
-        if form not in self._forms:
-            self._gather.needs[form] = None
-            self._gather.start(form)
-            self._keep(form)
+        gather = self._gather
+        if form is None and form not in self._forms:
+            gather.habits.exact_in.add(gather.in_backward)
+            self._fetch([None])
+        elif form not in self._forms:
+            # In one order, whichever of the unit's layers a rank runs first.
+            gather.unit.wants_both.add(gather.in_backward)
+            for weight in gather.unit.gathered:
+                weight._fetch(weight._gather.shard.codes)
         return self._forms[form]
+
+    def _fetch(self, forms: Iterable[Form]) -> None:
+        for form in forms:
+            if form not in self._forms:
+                self._gather.start(form)
+                self._keep(form)
 
     def _keep(self, form: Form) -> None:
         self.owned.append(self._gather.finish(form))
@@ -119,37 +130,65 @@ def _used_here(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def pre_all_gather(
-    weight: Float8Weight, mesh: DeviceMesh, shape: torch.Size, module: nn.Module, policy: Any
-) -> tuple[tuple[Tensor, ...], _Gather | None]:
-    """This rank's payloads, each of the padded shard's shape."""
+def _in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def _shard(unit: Unit, module: nn.Module, weight: Float8Weight, shape: torch.Size) -> Shard | None:
+    """None for a weight that is not gathered in FP8."""
     store = weight.store
     if not isinstance(store, Cached):
         raise RuntimeError(
             f'FSDP2 cannot shard a {store.mode} weight: convert with weights="cached", whose '
             "shards it gathers in FP8"
         )
-    local, dtype = weight.read(), policy.param_dtype or weight.dtype
-    if store not in _shards:
-        split = Split(weight.shape, shape, mesh.get_group())
-        # A weight that belongs to a tied embedding, say, is needed exactly in any case.
-        if not isinstance(module, Float8Layer) or split.corner is None:
-            return (split.padded(local, dtype),), None
-        _shards[store] = Shard(Cast.parse(store.layout.cast), split, weight.device)
-    shard = _shards[store]
-    in_backward = torch._C._current_graph_task_id() != -1
-    if not (shard.is_settled or (in_backward and shard.scales)):
+    if unit.reshards_in_part:
+        raise ValueError(
+            'FSDP2 takes no number for reshard_after_forward with weights="cached": give True or '
+            'False, or convert with weights="plain"'
+        )
+    # A weight that belongs to a tied embedding, say, is needed exactly in any case.
+    if store not in _shards and unit.ranks is not None and isinstance(module, Float8Layer):
+        split = Split(weight.shape, shape, unit.ranks)
+        if split.corner is not None:
+            _shards[store] = Shard(Cast.parse(store.layout.cast), split, weight.device)
+    return _shards.get(store)
+
+
+def shard_of(store: Cached) -> Shard | None:
+    """The FP8 forms that FSDP2 has gathered from this store, if any."""
+    return _shards.get(store)
+
+
+def pre_all_gather(
+    weight: Float8Weight, mesh: DeviceMesh, shape: torch.Size, module: nn.Module, policy: Any
+) -> tuple[tuple[Tensor, ...], _Gather | None]:
+    """This rank's payloads, each of the padded shard's shape."""
+    unit = unit_of(module)
+    shard = _shard(unit, module, weight, shape)
+    store, local, dtype = weight.store, weight.read(), policy.param_dtype or weight.dtype
+    if shard is None:
+        if unit.ranks is None:
+            return (local.to(dtype),), None
+        return (Split(weight.shape, shape, unit.ranks).padded(local, dtype),), None
+    assert isinstance(store, Cached)
+    assert isinstance(module, Float8Layer)
+    if not (shard.is_settled or (_in_backward() and shard.scales)):
         agree([(shard, store, local)])
+    shard.use()
 
     habits = _habits.setdefault(module, _Habits())
-    gather = _Gather(shard, local, dtype, habits.needs[in_backward])
-    gather.is_copy = all(store is not held for held, _ in _cached_shards(module))
-    own = form_of(shard.cast, store.layout.transposed != in_backward)
-    habits.payloads = habits.payloads or (2 if habits.gathers_all and mesh.size() > 1 else 1)
-    gather.carried = list(dict.fromkeys([own, *shard.codes]))[: habits.payloads]
-    for form in dict.fromkeys([*gather.needs, *(shard.codes if habits.gathers_all else ())]):
-        if form not in gather.carried:
+    gather = _Gather(shard, local, dtype, unit, habits)
+    gather.is_copy = unit.is_offloaded and not any(store is s for s in _stores(module))
+    own = form_of(shard.cast, store.layout.transposed != gather.in_backward)
+    forms: list[Block] = list(dict.fromkeys([own, *shard.codes]))
+    habits.payloads = habits.payloads or (2 if unit.always_needs_both and mesh.size() > 1 else 1)
+    gather.carried = forms[: habits.payloads]
+    if unit.needs_both(gather.in_backward, not all(w.requires_grad for w in module.weights())):
+        for form in forms[habits.payloads :]:
             gather.start(form)
+    if gather.in_backward in habits.exact_in:
+        gather.start(None)
     return tuple(shard.codes[form] for form in gather.carried), gather
 
 
@@ -165,15 +204,15 @@ def post_all_gather(
         return None
     source, shard = _Unsharded(), gather.shard
     source.receive(gather, outputs)
+    gather.unit.gathered.append(source)
     weight = GatheredWeight.of(source, shard.cast.text, shard.split.shape, dtype, outputs[0].device)
     return weight, source.owned
 
 
 def plan_gathers(model: nn.Module, gathers_all: bool) -> None:
     """Makes each forward pass of `model` start with one agreement on all its weights' scales."""
-    for layer in model.modules():
-        if isinstance(layer, Float8Layer):
-            _habits.setdefault(layer, _Habits()).gathers_all = gathers_all
+    for unit in units_in(model):
+        unit.gathers_all = gathers_all
     for root in _outermost(model):
         if _settle not in root._forward_pre_hooks.values():
             root.register_forward_pre_hook(_settle, prepend=True)
@@ -188,17 +227,22 @@ def _outermost(module: nn.Module) -> Iterator[nn.Module]:
             yield from _outermost(child)
 
 
-def _cached_shards(model: nn.Module) -> Iterator[tuple[Cached, Float8Weight]]:
-    for parameter in model.parameters():
-        local = parameter._local_tensor if isinstance(parameter, DTensor) else None
-        if isinstance(local, Float8Weight) and isinstance(local.store, Cached):
-            yield local.store, local
+def _stores(layer: nn.Module) -> Iterator[object]:
+    for parameter in layer.parameters():
+        yield getattr(getattr(parameter, "_local_tensor", None), "store", None)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _settle(model: nn.Module, *_: object) -> None:
-    """A shard is known from its first gather on, which agrees for itself."""
-    known = [(_shards[s], s, local.read()) for s, local in _cached_shards(model) if s in _shards]
+    """Every rank lists the same weights, also if FSDP2 has replaced only some ranks' stores."""
+    finish_setup(model)
+    known = [
+        (shard, weight.store, weight.read())
+        for unit in units_in(model)
+        if unit.is_sharded and not unit.is_offloaded
+        for module, weight, shape in unit.weights()
+        if (shard := _shard(unit, module, weight, shape)) and isinstance(weight.store, Cached)
+    ]
     agree(known)
     _settled[model] = [shard for shard, _, _ in known]
     for shard in _settled[model]:

@@ -13,9 +13,10 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
 from ottava._ops import ops
-from ottava.distributed.collectives import reachable, take_largest
+from ottava.distributed.collectives import as_group, reachable, take_largest
 from ottava.recipe import block_grid, cast_text
 
+_SUMS = dist.ReduceOp.SUM, dist.ReduceOp.AVG
 _BLOCK = 1024
 # E5M2 has fp16's exponents, so its scales fit fp16 too.
 _SCALE_RULE = cast_text("e5m2", (1, _BLOCK), "pow2")
@@ -42,11 +43,18 @@ def _by_block(operation: Callable[..., Any], rows: Tensor, scales: Tensor, out: 
         operation(rows[:, end:], scales[:, blocks:], out=out[:, end:])
 
 
-def all_reduce_in_fp16(flat: Tensor, group: dist.ProcessGroup, divisor: int = 1) -> None:
-    """Replaces a vector by its sum over the ranks, divided by `divisor`."""
+def all_reduce_in_fp16(flat: Tensor, group: dist.ProcessGroup, factor: float = 1) -> None:
+    """Replaces a vector by its sum over the ranks, times `factor`."""
     halves, scales = _encode(flat[None], group)
     dist.all_reduce(halves, group=group)
-    _by_block(torch.mul, halves, scales.div_(divisor), flat[None])
+    _by_block(torch.mul, halves, scales.mul_(factor), flat[None])
+
+
+def _factor(op: Any, group: dist.ProcessGroup) -> float:
+    """What one of FSDP2's reductions multiplies the sum by. In fp16 that could underflow."""
+    if op == dist.ReduceOp.AVG:
+        return 1 / group.size()
+    return 1 if op == dist.ReduceOp.SUM else float(op.__getstate__()[1])
 
 
 def sum_over(gradients: Sequence[Tensor], group: dist.ProcessGroup, in_fp16: bool) -> None:
@@ -75,16 +83,29 @@ def _reduce_bucket(group: dist.ProcessGroup, bucket: GradBucket) -> torch.future
         devices=[flat.device] if flat.is_cuda else None
     )
     with nullcontext() if stream is None else torch.cuda.stream(stream):
-        all_reduce_in_fp16(flat, group, group.size())
+        all_reduce_in_fp16(flat, group, 1 / group.size())
         done.set_result(flat)
     return done
+
+
+class _Reduced(Tensor):
+    """FSDP2's buffer. It has no hook in place of the all-reduce between HSDP's replicas."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            # A user's all-reduce hook gets this buffer too, and may do anything with it.
+            if func is not dist.all_reduce or kwargs["async_op"] or kwargs["op"] not in _SUMS:
+                return func(*args, **kwargs or {})
+            group = as_group(kwargs["group"])
+            return all_reduce_in_fp16(args[0], group, _factor(kwargs["op"], group))
 
 
 class _ReduceScatter:
     """FSDP2's reduction, which it calls on a stream of its own."""
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(size, dtype=dtype, device=device)
+        return torch.empty(size, dtype=dtype, device=device).as_subclass(_Reduced)
 
     def __call__(
         self,
@@ -95,11 +116,9 @@ class _ReduceScatter:
         async_op: bool = False,
     ) -> None:
         halves, scales = _encode(input_tensor.view(group.size(), len(output_tensor)), group)
-        own = scales[group.rank(), None]
-        if op == dist.ReduceOp.AVG:
-            op, own = dist.ReduceOp.SUM, own / group.size()
+        own = scales[group.rank(), None] * _factor(op, group)
         total = torch.empty_like(halves[0])
-        dist.reduce_scatter_tensor(total, halves.view(-1), op, group)
+        dist.reduce_scatter_tensor(total, halves.view(-1), group=group)
         _by_block(torch.mul, total[None], own, output_tensor[None])
 
 

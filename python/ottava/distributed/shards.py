@@ -7,6 +7,7 @@ its transpose. Square blocks, and a single scale, make these one form.
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,7 +16,7 @@ from torch import Tensor
 from ottava._ops import ops
 from ottava.distributed.collectives import take_largest
 from ottava.recipe import Block, Cast, as_block, block_grid, cast_text
-from ottava.weights.cached import Cached
+from ottava.weights.cached import Cached, Reuse
 
 _POWERS_OF_TWO = ("pow2", "pow2-floor")
 
@@ -67,6 +68,8 @@ class Shard:
         codes: for each form, of the padded chunk's shape.
         scales: for each form, of the whole matrix, as the ranks last agreed on them.
         is_settled: whether they did so for the forward pass that is under way.
+        casts: how often the codes were cast, counted on the device.
+        ready: the event that follows the last agreement.
     """
 
     def __init__(self, cast: Cast, split: Split, device: torch.device) -> None:
@@ -82,8 +85,26 @@ class Shard:
             self.proposals = torch.zeros(size, dtype=torch.uint8, device=device)
             self.codes = {form: self.proposals.new_zeros(split.chunk) for form in self.grids}
             self.stamp = torch.zeros(1, dtype=torch.int64, device=device)
+            self.casts = torch.zeros_like(self.stamp)
+        self.ready: Any = None
+        self._gathers = 0
         self.scales: dict[Block, Tensor] = {}
         self.is_settled = False
+
+    @property
+    def nbytes(self) -> int:
+        held = self.proposals, *self.codes.values(), *self.scales.values()
+        return sum(tensor.nbytes for tensor in held)
+
+    def use(self) -> None:
+        """Starts a gather. FSDP2's stream need not have waited for the one that cast the codes."""
+        _stream(self.stamp.device).wait_event(self.ready)
+        self._gathers += 1
+
+    def reuse(self) -> Reuse:
+        """Waits for the device."""
+        casts = int(self.casts)
+        return Reuse(max(self._gathers - casts, 0), casts)
 
     def propose(self, values: Tensor, skip: Tensor) -> None:
         for form, scales in self._by_form(self.proposals).items():
@@ -105,6 +126,10 @@ class Shard:
             form: part.view(grid)
             for (form, grid), part in zip(self.grids.items(), parts, strict=True)
         }
+
+
+def _stream(device: torch.device) -> Any:
+    return torch.get_device_module(device).current_stream(device)
 
 
 def agree(shards: Iterable[tuple[Shard, Cached, Tensor]]) -> None:
@@ -141,3 +166,7 @@ def _agree(
     ):
         shard.adopt(scales, local, skip)
         shard.stamp = stamp
+    torch._foreach_add_([shard.casts for shard in shards], (changed != 0).long().split(1))
+    ready = _stream(table.device).record_event()
+    for shard in shards:
+        shard.ready = ready

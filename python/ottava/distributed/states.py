@@ -16,7 +16,7 @@ from torch.distributed.tensor._utils import compute_local_shape_and_global_offse
 from ottava.optim import state
 
 
-def _window(parameter: DTensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def window(parameter: DTensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The shape of this rank's shard, and where it starts."""
     return compute_local_shape_and_global_offset(
         parameter.shape, parameter.device_mesh, parameter.placements
@@ -25,7 +25,7 @@ def _window(parameter: DTensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
 
 def first_element(parameter: DTensor) -> int:
     """Numbers the shards' elements without overlap; for shards of rows, as in the whole tensor."""
-    sizes, offsets = _window(parameter)
+    sizes, offsets = window(parameter)
     shape = parameter.shape
     return sum(
         torch.Size(sizes[:axis]).numel() * offset * shape[axis + 1 :].numel()
@@ -81,7 +81,7 @@ def _local_part(value: Any, parameter: Tensor) -> Any:
         value = on_mesh.full_tensor()
     if not isinstance(parameter, DTensor):
         return value
-    sizes, offsets = _window(parameter)
+    sizes, offsets = window(parameter)
     return value[tuple(slice(at, at + size) for size, at in zip(sizes, offsets, strict=True))]
 
 

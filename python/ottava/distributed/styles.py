@@ -1,6 +1,7 @@
 """The styles that `parallelize_module` takes."""
 
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,9 +18,6 @@ class ColwiseParallel(parallel.ColwiseParallel):
     With `input_layouts=Shard(d)` on an axis of tokens, an FP8 layer gathers its input in FP8
     while it multiplies. Other modules are treated as PyTorch's style treats them.
     """
-
-    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
-        return _keeping_mode(super()._apply, module, device_mesh)
 
     @staticmethod
     def _prepare_input_fn(
@@ -46,27 +44,36 @@ class RowwiseParallel(parallel.RowwiseParallel):
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         vars(module)["_output_placement"] = self.output_layouts[0]
-        return _keeping_mode(super()._apply, module, device_mesh)
+        return super()._apply(module, device_mesh)
 
 
-def _keeping_mode(
-    split: Callable[[nn.Module, DeviceMesh], nn.Module], module: nn.Module, mesh: DeviceMesh
-) -> nn.Module:
-    """Splits the values of a cached or packed weight, and holds this rank's part in its mode."""
-    held = module._parameters.get("weight")
-    if not isinstance(held, Float8Weight):
-        return split(module, mesh)
-    module.weight = nn.Parameter(held.export(), held.requires_grad)
-    try:
-        split(module, mesh)
-    except BaseException:
-        module.weight = held
-        raise
-    shard = module.weight
-    assert isinstance(shard, DTensor)
-    local = held.holding(shard._local_tensor.detach().to(held.dtype))
-    shard = DTensor.from_local(
-        local, mesh, shard.placements, shape=shard.shape, stride=shard.stride()
-    )
-    module.weight = nn.Parameter(shard, held.requires_grad)
-    return module
+def _keeping_mode(split: Callable[..., nn.Module]) -> Callable[..., nn.Module]:
+    """Makes a style split the values of a cached or packed weight, and hold its part likewise."""
+
+    @wraps(split)
+    def apply(style: object, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        held = module._parameters.get("weight")
+        if not isinstance(held, Float8Weight):
+            return split(style, module, device_mesh)
+        module.weight = nn.Parameter(held.export(), held.requires_grad)
+        try:
+            split(style, module, device_mesh)
+        except BaseException:
+            module.weight = held
+            raise
+        shard = module.weight
+        assert isinstance(shard, DTensor)
+        local = held.holding(shard._local_tensor.detach().to(held.dtype))
+        shard = DTensor.from_local(
+            local, device_mesh, shard.placements, shape=shard.shape, stride=shard.stride()
+        )
+        module.weight = nn.Parameter(shard, held.requires_grad)
+        return module
+
+    return apply
+
+
+# These scatter a weight in a list of lists, where the dispatcher looks for no subclass: the sender
+# would fail and the other ranks wait for ever. They offer no hook.
+for _style in (parallel.ColwiseParallel, parallel.RowwiseParallel):
+    _style._apply = _keeping_mode(_style._apply)  # type: ignore[method-assign]

@@ -214,3 +214,23 @@ def test_only_plain_values_are_saved_and_loaded(device, tmp_path):
     with pytest.raises(ValueError, match="damaged") as refusal:
         load(tmp_path, model)
     assert "fractions.Fraction" in str(refusal.value.__cause__)
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+@on_ranks(4)
+def test_pipeline_stages_are_all_saved_or_refused(device, tmp_path, sharded):
+    mesh = mesh_of(device, 2, 2)
+    index = mesh["outer"].get_local_rank()
+
+    def stage(name, seed):
+        torch.manual_seed(seed)
+        model = torch.nn.Sequential()
+        model.add_module(name, ottava.convert(mlp(device, 32, 33), weights="cached"))
+        return fully_shard(model, mesh=mesh["inner"]) if sharded else model
+
+    model, loaded = stage(str(index), index), stage(str(index), 9)
+    save(tmp_path, model, AdamW(model.parameters()))
+    with pytest.raises(ValueError, match=r"same\.0\.weight is another weight on rank 2"):
+        save(tmp_path, stage("same", index))
+    load(tmp_path, loaded, AdamW(loaded.parameters()))
+    assert_identical(weights(loaded), weights(model))

@@ -208,11 +208,13 @@ def test_a_nan_on_one_rank_reaches_every_ranks_gradient(device, recipe):
     assert passes(model, x, x)[2].to_local().isfinite().all()
 
 
+@pytest.mark.parametrize("styles", ["ottava", "torch"])
 @pytest.mark.parametrize("weights", ["cached", "packed"])
 @on_ranks(2)
-def test_a_split_weight_keeps_its_mode(device, weights):
+def test_a_split_weight_keeps_its_mode(device, weights, styles):
     model, single = twins(mlp(device, 32, 64, 32))
-    split(ottava.convert(model, "mxfp8", weights=weights), device, Shard(0))
+    ottava.convert(model, "mxfp8", weights=weights)
+    split(model, device, Shard(0), parallel if styles == "torch" else ottava.distributed)
     ottava.convert(single, "mxfp8", weights=weights)
     optimizers = [ottava.optim.AdamW(m.parameters(), 0.01) for m in (model, single)]
     x, target = batch(0, device, 64, 32)

@@ -1,12 +1,14 @@
 import argparse
 import json
+import os
 import runpy
+import socket
+import subprocess
+import sys
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch.distributed.run import parse_args
 
 from distributed import ranks
@@ -81,20 +83,33 @@ def test_what_the_ranks_cannot_share_is_refused(device, folder):
         assert status(device, folder, flags) == 2
 
 
-def test_the_flags_need_torchrun_whose_ranks_the_command_joins(device, folder, monkeypatch, capsys):
+def test_the_flags_need_torchrun(device, folder, capsys):
     assert status(device, folder, "--parallel fsdp") == 2
     assert "need torchrun" in capsys.readouterr().err
 
-    for name, value in (("TORCHELASTIC_RUN_ID", "0"), ("LOCAL_RANK", "0")):
-        monkeypatch.setenv(name, value)
-    for backend in ("GLOO", "NCCL"):
-        monkeypatch.setenv(f"{backend}_SOCKET_IFNAME", "lo")
-    store, join = dist.FileStore(str(folder / "store"), 1), dist.init_process_group
-    with mock.patch.object(dist, "init_process_group") as joined:
-        joined.side_effect = lambda backend: join(backend, store=store, rank=0, world_size=1)
-        train(device, folder, "--parallel ddp --steps 2")
-    joined.assert_called_once_with("nccl" if device.type == "cuda" else "gloo")
-    assert not dist.is_initialized()
+
+def test_torchrun_launches_a_run_that_tracks_one_process(device, folder):
+    if device.type == "cuda" and torch.cuda.device_count() < 2:
+        pytest.skip("needs 2 GPUs")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    flags = "--weights cached --quant-grads --log-file {0}/"
+    command = (
+        "-m torch.distributed.run --nproc-per-node 2 --local-addr 127.0.0.1 "
+        f"--master-addr 127.0.0.1 --master-port {port} -m ottava train {TINY} "
+        f"--device {device.type} --data {{0}}/text.txt --parallel fsdp --save {{0}}/run {flags}many"
+    )
+    with subprocess.Popen(
+        [sys.executable, *(word.format(folder) for word in command.split())],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"},
+    ) as launcher:
+        try:
+            assert launcher.wait(ranks.TIME_OUT) == 0
+        finally:
+            launcher.terminate()  # unlike a kill, this lets it end its ranks
+    train(device, folder, flags + "one")
+    torch.testing.assert_close(losses(folder / "many"), losses(folder / "one"), rtol=0.01, atol=0)
+    assert (folder / "run" / "save-1" / ".metadata").is_file()
 
 
 def test_torchrun_passes_on_every_flag():

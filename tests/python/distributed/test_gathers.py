@@ -1,0 +1,113 @@
+"""FSDP2's gathers when ranks do different things, or FSDP2 changes the shards."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed._composable.replicate_with_fsdp import replicate
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.utils.checkpoint import checkpoint
+
+import ottava
+from distributed.ranks import on_ranks
+from distributed.support import Traffic, mesh_of, mlp, twins
+from distributed.test_fsdp import assert_same_pass, rescale, run, sharded_and_single
+from ottava.distributed import attach
+from reference import assert_identical
+
+
+class Routed(nn.Sequential):
+    """Runs the layers in `route`, which may differ between ranks."""
+
+    route, recomputed = (), False
+
+    def forward(self, x):
+        return checkpoint(self.along, x, use_reentrant=False) if self.recomputed else self.along(x)
+
+    def along(self, x):
+        for index in self.route:
+            x = self[index](x)
+        return x.tanh()
+
+
+@pytest.mark.parametrize("how", ["frozen", "not resharded", "accumulating", "reordered"])
+@on_ranks(2)
+def test_ranks_may_run_different_layers(device, how):
+    block = Routed(*(nn.Linear(32, 32, device=device) for _ in range(2)))
+    block.recomputed = how != "not resharded"
+    block.requires_grad_(how in ("accumulating", "reordered"))
+    models = sharded_and_single(
+        nn.Sequential(block), "rowwise", mesh_of(device), reshard_after_forward=block.recomputed
+    )
+    routes = {"reordered": [(0, 1), (1, 0)], "accumulating": [(0,), (1,)]}.get(how, [(0, 1), ()])
+    x = torch.randn(4, 32, device=device)
+    for step in range(2):
+        models[0].set_requires_gradient_sync(how != "accumulating" or step == 1)
+        for model in models:
+            model[0].route = routes[(step + dist.get_rank()) % 2]
+        assert_identical(run(models[0], x), run(models[1], x))
+
+
+@on_ranks(2)
+def test_a_unit_that_is_not_resharded_takes_one_collective_from_the_start(device):
+    model, single = twins(ottava.convert(mlp(device, 32, 33, 32), "mxfp8", weights="cached"))
+    attach(fully_shard(model, mesh=mesh_of(device)))
+    x = torch.randn(4, 32, device=device)
+    with Traffic() as traffic:
+        found = run(model, x)
+    assert_identical(found, run(single, x))
+    assert (len(traffic.of("allreduce")), len(traffic.of("allgather"))) == (1, 1)
+
+
+@on_ranks(2)
+def test_uneven_shards_load_a_state_dict_in_the_middle_of_a_run(device):
+    """FSDP2 then pads the last rank's shard anew, and leaves the others."""
+    models = sharded_and_single(mlp(device, 32, 33, 32), "tensorwise", mesh_of(device))
+    attach(models[0])
+    x = torch.randn(4, 32, device=device)
+    saved = [copy.deepcopy(model.state_dict()) for model in models]
+    for _ in range(2):
+        rescale(*models)
+        assert_same_pass(*models, x)
+        for model, state in zip(models, saved, strict=True):
+            model.load_state_dict(state)
+        assert_same_pass(*models, x)
+
+
+@on_ranks(2)
+def test_gathers_wait_for_casts_that_follow_the_optimizers_event(device):
+    model, single = sharded_and_single(mlp(device, 256, 256), "blockwise", mesh_of(device))
+    attach(model)
+    for _ in range(3):
+        assert_same_pass(model, single, torch.randn(4, 256, device=device))
+        rescale(model, single)
+        model.set_post_optim_event(torch.get_device_module(device).current_stream().record_event())
+
+
+@on_ranks(2)
+def test_a_shard_of_zeros_leaves_the_scales_to_the_others(device, recipe):
+    layers = mlp(device, 32, 32)
+    layers[0].weight.data.mul_(1e-9)[16:] = 0
+    layers[0].bias.data.zero_()
+    model, single = sharded_and_single(layers, recipe, mesh_of(device))
+    assert_same_pass(model, single, torch.randn(4, 32, device=device))
+
+
+@on_ranks(2)
+def test_replicated_parameters_are_not_taken_for_shards(device):
+    model, single = twins(ottava.convert(mlp(device, 32, 33, 32), "rowwise", weights="cached"))
+    attach(replicate(model, mesh=init_device_mesh(device.type, (2,), mesh_dim_names=("copies",))))
+    for _ in range(2):
+        assert_same_pass(model, single, torch.randn(4, 32, device=device))
+        rescale(model, single)
+
+
+@on_ranks(4)
+def test_resharding_to_fewer_ranks_is_refused(device):
+    layers = mlp(device, 32, 32)
+    model, _ = sharded_and_single(layers, "tensorwise", mesh_of(device), reshard_after_forward=2)
+    with pytest.raises(ValueError, match="no number for reshard_after_forward"):
+        model(torch.ones(32, device=device))
