@@ -72,4 +72,6 @@ class Case:
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile for one shape, as a user who wants the most speed would."""
-    return torch.compile(function, fullgraph=True, dynamic=False)
+    # A choice of kernel that was timed while the GPU was busy must not outlive its process.
+    options: dict[str, Any] = {"autotune_local_cache": False}
+    return torch.compile(function, fullgraph=True, dynamic=False, options=options)

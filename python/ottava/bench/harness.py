@@ -14,7 +14,8 @@ import torch
 from ottava.bench.case import Case, Job, Options, Unavailable
 from ottava.bench.memory import weigh
 
-SAMPLE_SECONDS = 0.004  # A quicker job repeats within a sample, to hide the timer's cost.
+# A quicker job repeats within a sample, to hide the timer's cost and a GPU's idle start.
+SAMPLE_SECONDS = {"cpu": 0.004, "cuda": 0.02}
 LARGEST_COPY = 2**29  # Far past any cache, so longer copies take proportionally longer.
 
 
@@ -27,6 +28,7 @@ class Measurement:
     missing: dict[str, str] = field(default_factory=dict)
     failed: bool = False  # One of our own contenders raised.
     floor_seconds: float = 0.0
+    products_seconds: float = 0.0  # The part of the floor that is no copy.
     copy_bytes_per_second: float = 0.0
 
 
@@ -45,7 +47,7 @@ def interleave(jobs: Mapping[str, Job], options: Options) -> dict[str, float]:
     """Return each job's median time over rounds in which every job takes one turn."""
     least_rounds, budget = (3, 0.05) if options.quick else (7, 1.0)
     calls = {
-        name: math.ceil(SAMPLE_SECONDS / time_calls(job, 2, options.device))
+        name: math.ceil(SAMPLE_SECONDS[options.device.type] / time_calls(job, 2, options.device))
         for name, job in jobs.items()
     }
     samples: dict[str, list[float]] = {name: [] for name in jobs}
@@ -62,7 +64,7 @@ def interleave(jobs: Mapping[str, Job], options: Options) -> dict[str, float]:
 def measure(case: Case, options: Options, skip: Sequence[str] = ()) -> Measurement:
     """Time the case and its floor, leaving out contenders whose names match a glob in `skip`."""
     result = Measurement()
-    if case.weigh and options.device.type == "cuda":
+    if options.device.type == "cuda":
         gc.collect()  # The last case's models must make room.
     jobs: dict[str, Job] = {}
     for name, contender in case.contenders.items():
@@ -95,8 +97,8 @@ def measure(case: Case, options: Options, skip: Sequence[str] = ()) -> Measureme
     seconds = interleave(jobs | floor, options)
     result.seconds = {name: seconds[name] for name in jobs}
     result.copy_bytes_per_second = 2 * size / seconds["bare copy"]
-    result.floor_seconds = case.bytes_moved / result.copy_bytes_per_second
-    result.floor_seconds += seconds.get("bare products", 0.0)
+    result.products_seconds = seconds.get("bare products", 0.0)
+    result.floor_seconds = case.bytes_moved / result.copy_bytes_per_second + result.products_seconds
     if any("compiled" in name for name in jobs):
         torch.compiler.reset()  # Or later cases would reach the limit on recompilations.
     return result
@@ -109,4 +111,4 @@ def explain(error: Exception) -> str:
     if isinstance(error, ModuleNotFoundError):
         return f"{str(error.name).partition('.')[0]} is not installed"
     first_line = str(error).strip().partition("\n")[0]
-    return f"cannot run: {type(error).__name__}: {first_line[:120]}"
+    return f"cannot run: {type(error).__name__}: {first_line[:300]}"

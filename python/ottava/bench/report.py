@@ -65,7 +65,8 @@ class Report:
         print("Median times; (2.00x) is twice the time of the row's first column.")
 
     def add(self, suite: str, case: Case, shape: Shape, result: Measurement) -> None:
-        self._rows.append({"suite": suite, "name": case.name, "shape": str(shape)} | asdict(result))
+        row = {"suite": suite, "name": case.name, "shape": str(shape)}
+        self._rows.append(row | {"dtype": self._machine["dtype"]} | asdict(result))
         self._write_json()
         heading = (suite, "shape", *case.contenders, "floor")
         if heading != self._heading:

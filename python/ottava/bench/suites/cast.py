@@ -14,9 +14,9 @@ from ottava.recipe import Cast, Recipe
 def shapes(options: Options) -> list[Shape]:
     if options.quick:
         return [Shape((256, 256))]
-    large = [(16384, 4096), (16384, 14336)] if options.device.type == "cuda" else []
+    large = [(16384, 14336)] if options.device.type == "cuda" else []
     return [
-        *map(Shape, [*large, (4096, 4096), (128, 128), (1, 4096), (4092, 1001)]),
+        *map(Shape, [*large, (16384, 4096), (4096, 4096), (128, 128), (1, 4096), (4092, 1001)]),
         Shape((4096, 4096), "transposed"),
         Shape((4096, 4096), "sliced"),
     ]
@@ -37,12 +37,16 @@ def cases(shape: Shape, options: Options) -> Iterator[Case]:
 
 
 def cast_case(name: str, cast: Cast, x: Tensor, both_layouts: bool, options: Options) -> Case:
-    def ours() -> Job:
+    def ours(compile: bool = False) -> Job:
         # A delayed cast is one whose scale is known before the tensor is read.
         scale = x.abs().max().float() / 448 if cast.scale == "delayed" else cast.scale
-        return partial(
-            ottava.quantize, x, cast.format, cast.block, scale, both_layouts=both_layouts
-        )
+
+        def quantize(matrix: Tensor) -> object:
+            return ottava.quantize(
+                matrix, cast.format, cast.block, scale, both_layouts=both_layouts
+            )
+
+        return partial(compiled(quantize) if compile else quantize, x)
 
     def torchao(compile: bool) -> Job:
         one_layout = torchao_cast(cast)
@@ -56,7 +60,7 @@ def cast_case(name: str, cast: Cast, x: Tensor, both_layouts: bool, options: Opt
 
     contenders: dict[str, Contender] = {
         "ottava": ours,
-        f"{options.dtype_name} clone": lambda: x.clone,
+        "ottava compiled": partial(ours, compile=True),
         "torchao": partial(torchao, compile=False),
         "torchao compiled": partial(torchao, compile=True),
     }

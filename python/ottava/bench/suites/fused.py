@@ -20,7 +20,8 @@ def shapes(options: Options) -> list[Shape]:
     if options.quick:
         return [Shape((64, 128, 128))]
     llama_3_8b = [(16384, 4096, 14336)] if options.device.type == "cuda" else []
-    return [*map(Shape, [*llama_3_8b, (2048, 1024, 3584), (256, 256, 896)])]
+    common = [(2048, 1024, 3584), (256, 256, 896), (1, 1024, 3584), (1023, 500, 1001)]
+    return [*map(Shape, llama_3_8b + common), Shape((256, 256, 896), "sliced")]
 
 
 class PlainBlock(nn.Module):

@@ -19,7 +19,8 @@ def shapes(options: Options) -> list[Shape]:
     if options.quick:
         return [Shape((128, 128, 128))]
     gpu = [*((16384, *sizes) for sizes in LLAMA_3_8B), (2048, 2048, 2048)]
-    common = [(2048, 1024, 1024), (256, 256, 256), (16, 16, 16), (1, 1024, 1024), (1023, 1001, 501)]
+    common = [(tokens, 1024, 1024) for tokens in (16384, 2048, 1)]
+    common += [(256, 256, 256), (16, 16, 16), (1023, 1001, 501)]
     return [
         *map(Shape, gpu + common if options.device.type == "cuda" else common),
         Shape((2048, 1024, 1024), "transposed"),
@@ -47,6 +48,7 @@ def cases(shape: Shape, options: Options) -> Iterator[Case]:
         contenders = {
             "ottava": contender(ours),
             "ottava compiled": contender(ours, compile=True),
+            "ottava cached": contender(partial(ours, weights="cached")),
             options.dtype_name: contender(lambda layer: layer),
             "torchao": contender(peer),
             "torchao compiled": contender(peer, compile=True),

@@ -2,7 +2,8 @@
 
 ottava runs with packed weights and its own optimizer. The peers keep weights and moments in the
 chosen dtype, which is their fastest and smallest set-up; "mixed" is the usual one, which keeps them
-in fp32 under autocast. A small vocabulary gives the blocks their share of a deep model.
+in fp32 under autocast. A small vocabulary gives the blocks their share of a deep model; with all
+of Llama-3-8B's layers, the vocabulary is its own too. The compiled columns compile each block.
 """
 
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ from ottava.bench.floor import layer_products
 from ottava.bench.peers import torchao_model
 from ottava.optim import AdamW
 
-VOCABULARY = 256
+LLAMA_3_8B = (4096, 14336, 32)
 LEARNING_RATE = 1e-4
 HEADS_PER_KEY = 4
 
@@ -28,6 +29,10 @@ def shapes(options: Options) -> list[Shape]:
     # Four layers of Llama-3-8B, so that all contenders fit on one 80 GB card together.
     cuda = options.device.type == "cuda"
     return [Shape((8192, 4096, 14336, 4) if cuda else (1024, 512, 1792, 2))]
+
+
+def vocabulary(shape: Shape) -> int:
+    return 128256 if shape.sizes[1:] == LLAMA_3_8B else 256
 
 
 def build_llama(shape: Shape, device: torch.device) -> nn.Module:
@@ -41,7 +46,7 @@ def build_llama(shape: Shape, device: torch.device) -> nn.Module:
         raise Unavailable(f"the width must be a multiple of {2 * HEADS_PER_KEY}")
     key_heads = width // 512 if width % 512 == 0 else 1
     config = LlamaConfig(
-        vocab_size=VOCABULARY,
+        vocab_size=vocabulary(shape),
         hidden_size=width,
         intermediate_size=hidden,
         num_hidden_layers=layers,
@@ -69,17 +74,19 @@ def training_step(kind: str, compile: bool, recipe: str, shape: Shape, options: 
         if kind == "torchao":
             torchao_model(blocks, recipe)
         optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True)
-    forward = compiled(model) if compile else model
+    if compile:
+        for name, block in list(blocks.named_children()):
+            setattr(blocks, name, compiled(block))
 
     tokens = shape.sizes[0]
     length = 2048 if options.device.type == "cuda" else 256
-    batch = torch.randint(VOCABULARY, (tokens,), device=options.device)
+    batch = torch.randint(vocabulary(shape), (tokens,), device=options.device)
     batch = batch.view(-1, tokens if tokens % length else length)
     autocast = kind == "mixed" and options.dtype != torch.float32
 
     def step() -> object:
         with torch.autocast(options.device.type, options.dtype, enabled=autocast):
-            loss = forward(batch, labels=batch).loss
+            loss = model(batch, labels=batch).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
+import torch
 from torch import nn
 
 import ottava
@@ -13,7 +14,9 @@ from ottava.weights import MODES
 
 
 def shapes(options: Options) -> list[Shape]:
-    return [Shape((16, 128, 128) if options.quick else (64, 4096, 4096))]
+    if options.quick:
+        return [Shape((16, 128, 128))]
+    return [*map(Shape, [(64, 4096, 4096), (1, 4096, 4096), (16384, 1024, 1024), (63, 1001, 501)])]
 
 
 def cases(shape: Shape, options: Options) -> Iterator[Case]:
@@ -21,19 +24,20 @@ def cases(shape: Shape, options: Options) -> Iterator[Case]:
     x = options.random(tokens, inputs, shape.layout).requires_grad_()
     grad_output = options.random(tokens, outputs)
 
-    def layer(recipe: str, mode: str) -> nn.Linear:
+    def layer(recipe: str, mode: str | None) -> nn.Linear:
         plain = nn.Linear(inputs, outputs, False, options.device, options.dtype)
-        return ottava.convert(plain, recipe, weights=mode)
+        return plain if mode is None else ottava.convert(plain, recipe, weights=mode)
 
-    def micro_batch(recipe: str, mode: str) -> Job:
-        return training_pass(layer(recipe, mode), x, grad_output, compile=False)
+    def micro_batch(recipe: str, mode: str | None, compile: bool = False) -> Job:
+        return training_pass(layer(recipe, mode), x, grad_output, compile)
 
-    def step(recipe: str, mode: str) -> Job:
+    def step(recipe: str, mode: str | None, compile: bool = False) -> Job:
         """With the next pass, which makes whatever casts the step has left to do."""
         stepped = layer(recipe, mode)
         stepped.weight.grad = options.random(outputs, inputs)
-        optimizer = ottava.optim.AdamW(stepped.parameters())
-        next_pass = training_pass(stepped, x, grad_output, compile=False)
+        adamw = partial(torch.optim.AdamW, fused=True) if mode is None else ottava.optim.AdamW
+        optimizer = adamw(stepped.parameters())
+        next_pass = training_pass(stepped, x, grad_output, compile)
         return lambda: (optimizer.step(), next_pass())
 
     products = partial(layer_products, tokens, inputs, outputs, options)
@@ -44,4 +48,6 @@ def cases(shape: Shape, options: Options) -> Iterator[Case]:
     for recipe in options.recipes:
         for name, job, moved in rows:
             contenders = {f"ottava {mode}": partial(job, recipe, mode) for mode in MODES}
+            contenders["ottava packed compiled"] = partial(job, recipe, "packed", compile=True)
+            contenders[options.dtype_name] = partial(job, recipe, None)
             yield Case(f"{recipe}, {name}", contenders, cast_bytes + moved, products)

@@ -2,6 +2,8 @@
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 from types import ModuleType
 
@@ -36,6 +38,13 @@ def configure(parser: ArgumentParser) -> None:
         help="such as 4096x4096 or 2048x1024x1024:transposed, for the suites with that many axes; "
         "may be repeated",
     )
+    for flag, example in (("--row", "'*both'"), ("--column", "'ottava*'")):
+        parser.add_argument(
+            flag,
+            action="append",
+            metavar="GLOB",
+            help=f"keep only those that match, such as {example}; may be repeated",
+        )
     parser.add_argument(
         "--skip",
         action="append",
@@ -82,6 +91,10 @@ def choose_shapes(
     ]
 
 
+def matches(name: str, patterns: Sequence[str] | None) -> bool:
+    return patterns is None or any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
 def run(arguments: Namespace) -> int:
     recipes = tuple(arguments.recipe or RECIPES)
     options = Options(arguments.device, getattr(torch, arguments.dtype), recipes, arguments.quick)
@@ -90,11 +103,15 @@ def run(arguments: Namespace) -> int:
     skip = [*arguments.skip, "*compiled"] if options.quick else arguments.skip
     report = Report(options, arguments.json)
     torch.manual_seed(0)
-    failed = False
+    results = []
     for name, shape in plan:
         for case in suites[name].cases(shape, options):
-            result = measure(case, options, skip)
-            report.add(name, case, shape, result)
-            failed |= result.failed
+            columns = {n: c for n, c in case.contenders.items() if matches(n, arguments.column)}
+            if columns and matches(case.name, arguments.row):
+                chosen = replace(case, contenders=columns)
+                results.append(measure(chosen, options, skip))
+                report.add(name, chosen, shape, results[-1])
+    if not results:
+        raise UsageError("--row and --column leave nothing to time")
     report.print_notes()
-    return int(failed)
+    return int(any(result.failed for result in results))
