@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,37 +24,57 @@ VALIDATION_TOKENS = 2**13
 
 
 @contextmanager
-def _loading(name: str) -> Iterator[Any]:
+def _loading(name: str, part: str) -> Iterator[Any]:
     """Yield transformers, and turn its refusals into one line."""
     try:
         import transformers
-        from safetensors import SafetensorError
     except ImportError:
         raise UsageError("--model needs transformers: pip install transformers") from None
     if name.startswith((".", "/")) and not Path(name).is_dir():
         raise UsageError(f"--model {name} is not a folder")
     try:
         yield transformers
-    except (OSError, ValueError, ImportError, SafetensorError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise UsageError(f"cannot load --model {name}: {reason}") from None
+    except Exception as error:  # each file's parser has errors of its own
+        reason = textwrap.shorten(f"{type(error).__name__}: {error}", 300, placeholder=" ...")
+        raise UsageError(f"cannot load the {part} of --model {name}: {reason}") from None
+
+
+def _load_whole(name: str, dtype: torch.dtype) -> Any:
+    """Refuse a model that transformers would fill up with random weights."""
+    with _loading(name, "weights") as transformers:
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            name,
+            dtype=dtype,
+            trust_remote_code=False,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    if missing := report["missing_keys"]:
+        raise UsageError(f"{name} lacks {len(missing)} of its weights, such as {min(missing)}")
+    if misfits := report["mismatched_keys"]:
+        key, stored, expected = min(misfits)
+        raise UsageError(
+            f"{name} holds {key} as {tuple(stored)}, but its config.json says {tuple(expected)}"
+        )
+    return model
 
 
 class Pretrained:
     """A model's configuration and tokenizer, checked before its weights are read."""
 
     def __init__(self, name: str, context: int) -> None:
-        with _loading(name) as transformers:
+        with _loading(name, "configuration") as transformers:
             config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
         sees_ahead = is_masked and not getattr(config, "is_decoder", False)
-        if sees_ahead or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        if sees_ahead or not is_causal or getattr(config, "is_encoder_decoder", False):
             raise UsageError(f"--model needs a causal language model, not {config.model_type}")
         self.config = config.get_text_config()
         positions = getattr(self.config, "max_position_embeddings", None) or context
         if context > positions > 0:
             raise UsageError(f"--context {context} is more than {name}'s {positions} positions")
-        with _loading(name) as transformers:
+        with _loading(name, "tokenizer") as transformers:
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise UsageError(f"{name} has no tokenizer: save one beside the model")
@@ -99,10 +120,7 @@ class FineTuner(Trainer):
         assert settings.model is not None
         dtype = torch.bfloat16 if settings.dtype == "bfloat16" else torch.float32
         torch.manual_seed(settings.seed)
-        with _loading(settings.model) as transformers:
-            model: nn.Module = transformers.AutoModelForCausalLM.from_pretrained(
-                settings.model, dtype=dtype, trust_remote_code=False
-            )
+        model: nn.Module = _load_whole(settings.model, dtype)
         model.to(self.device).train()
         if settings.recipe != NO_RECIPE:
             ottava.convert(model, settings.recipe, weights=settings.weights)

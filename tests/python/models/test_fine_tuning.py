@@ -107,6 +107,33 @@ def test_an_incomplete_folder(name, damage, message, saved, tune, capsys):
     assert message in capsys.readouterr().err.splitlines()[-1].replace(str(source), "")
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"num_hidden_layers": 3}, "lacks 9 of its weights, such as model.layers.2."),
+        ({"intermediate_size": 64}, "as (32, 48), but its config.json says (32, 64)"),
+        ({"hidden_size": "32"}, "hidden_size"),
+        ({"model_type": "marian", "is_encoder_decoder": True}, "causal language model, not marian"),
+    ],
+)
+def test_a_configuration_that_does_not_fit(change, message, saved, tune, capsys):
+    config = saved("llama") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    assert tune(config.parent) == 2
+    assert message in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("file", "part"), [("tokenizer.json", "tokenizer"), ("pytorch_model.bin", "weights")]
+)
+def test_a_file_with_other_contents(file, part, saved, tune, capsys):
+    source = saved("llama")
+    (source / "model.safetensors").unlink()
+    (source / file).write_text("{}")
+    assert tune(source) == 2
+    assert f"cannot load the {part} of" in capsys.readouterr().err.splitlines()[-1]
+
+
 def test_a_missing_folder_or_package(saved, tune, capsys, monkeypatch):
     assert tune("./nowhere") == 2
     assert "./nowhere is not a folder" in capsys.readouterr().err

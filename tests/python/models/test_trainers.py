@@ -121,7 +121,7 @@ def test_accelerate(mode, tiny, batch, device, tmp_path):
 def test_examples_improve_a_model(example, name, saved, text_file, tmp_path, monkeypatch):
     source, output = saved(name), tmp_path / "tuned"
     monkeypatch.setattr(sys, "argv", [example, *map(str, (source, text_file, output))])
-    runpy.run_path(EXAMPLES / f"{example}.py")
+    runpy.run_path(str(EXAMPLES / f"{example}.py"))
     tokenizer = transformers.AutoTokenizer.from_pretrained(output)
     tokens = tokenizer(text_file.read_text()[:64], return_tensors="pt").input_ids
     before, after = (
