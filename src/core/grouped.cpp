@@ -1,7 +1,9 @@
 // How a grouped product splits into plain ones, or reaches a kernel that takes all groups at once.
 #include "ottava/grouped.h"
 
+#include <atomic>
 #include <numeric>
+#include <vector>
 
 #include "ottava/error.h"
 #include "ottava/observer.h"
@@ -10,6 +12,7 @@ namespace ottava {
 namespace {
 
 constexpr int64_t kMostGroupsInALaunch = 1023;
+constexpr int64_t kMostProductsForAThread = int64_t{1} << 26;  // about a millisecond's
 
 struct Range {
   int64_t first;
@@ -106,6 +109,37 @@ void multiply_group(const Context& context, const GroupedProduct& product, int64
            out.slice_rows(tokens.first, tokens.count), options);
 }
 
+// On the CPU each small group is one thread's task, since threads that share one mostly wait.
+void multiply_groups(const Context& context, const GroupedProduct& product,
+                     std::span<const int32_t> ends, const Multiply& multiply, bool across_threads) {
+  require_shapes(product);
+  require_ends(product, ends);
+  GroupedProduct marked = product;
+  marked.options.is_group = true;
+  const auto tokens_of = [&](int64_t group) {
+    const int64_t first = group == 0 ? 0 : ends[group - 1];
+    return Range{first, ends[group] - first};
+  };
+  const int64_t side = product.ragged == Ragged::kRows ? product.a.cols() : product.a.rows();
+  const int64_t most_tokens = kMostProductsForAThread / larger<int64_t>(side * product.out.cols, 1);
+  std::vector<int64_t> small;
+  for (int64_t group = 0; group < product.groups; ++group) {
+    const Range tokens = tokens_of(group);
+    if (across_threads && tokens.count > 0 && tokens.count <= most_tokens) {
+      small.push_back(group);
+    } else {
+      multiply_group(context, marked, group, tokens, multiply);
+    }
+  }
+  std::atomic<size_t> taken = 0;  // groups are uneven, so a thread takes the next when it is free
+  context.parallel_for(std::ssize(small), 1, [&](int64_t /*begin*/, int64_t /*end*/) {
+    for (size_t next = taken++; next < small.size(); next = taken++) {
+      multiply_group(context, marked, small[next], tokens_of(small[next]), multiply);
+    }
+  });
+  if (context.observer != nullptr) context.observer->after_groups(context, product, ends);
+}
+
 bool has_row_scales(Format format, Block block) {
   return format == Format::kE4M3 && (block.is_whole() || block == Block{1, Block::kWhole});
 }
@@ -140,21 +174,14 @@ LaunchOperand launch_operand(const Context& context, const Operand& operand, int
 
 void for_each_group(const Context& context, const GroupedProduct& product,
                     std::span<const int32_t> ends, const Multiply& multiply) {
-  require_shapes(product);
-  require_ends(product, ends);
-  GroupedProduct marked = product;
-  marked.options.is_group = true;
-  int64_t first = 0;
-  for (int64_t group = 0; group < product.groups; first = ends[group++]) {
-    multiply_group(context, marked, group, {first, ends[group] - first}, multiply);
-  }
-  if (context.observer != nullptr) context.observer->after_groups(context, product, ends);
+  multiply_groups(context, product, ends, multiply, false);
 }
 
 void grouped_matmul(const Context& context, const GroupedProduct& product,
                     std::span<const int32_t> ends) {
-  for_each_group(context, product, ends,
-                 [&](const auto&... arguments) { matmul(context, arguments...); });
+  multiply_groups(
+      context, product, ends, [&](const auto&... arguments) { matmul(context, arguments...); },
+      context.device_type() == DeviceType::kCpu && context.observer == nullptr);
   if (product.ragged == Ragged::kDepth) return;
   const Matrix rest = product.out.slice_rows(ends.back(), product.out.rows - ends.back());
   if (rest) context.run(CopyJob{.to = rest});
