@@ -161,6 +161,16 @@ def test_exclusions_and_mixed_recipes(device):
     assert [type(block) for block in model.model.layers] == classes
 
 
+@pytest.mark.parametrize(("family", "groups"), [("Mixtral", 2), ("Qwen2Moe", 3), ("Qwen3Moe", 3)])
+def test_mixtures_fuse_attention_and_dense_mlps(device, family, groups):
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+    sizes |= {"shared_expert_intermediate_size": 24, "mlp_only_layers": [0]}
+    model = ottava.convert(build(device, family, **sizes), WEIGHTS_ONLY)
+    assert fused_calls(model, device) == groups
+    assert_agrees_with_unfused(model, device)
+    assert model(tokens(device), output_router_logits=True).aux_loss > 0
+
+
 def test_what_is_patched_or_unknown_runs_as_written(device, monkeypatch):
     assert fused_calls(ottava.convert(build(device, hidden_act="relu")), device) == 2
     model = ottava.convert(build(device), WEIGHTS_ONLY)
