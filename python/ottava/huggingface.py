@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
@@ -46,7 +47,18 @@ def has_experts_forward(layer: nn.Module) -> bool:
 
 
 def _dispatches_experts(original: type) -> bool:
-    scope = getattr(getattr(original, "forward", None), "__globals__", {})
+    return _is_from_moe(getattr(original, "forward", None))
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def has_usual_gate(experts_class: Any) -> bool:
+    """Whether its `_apply_gate` is transformers' default: act_fn(first half) * second half."""
+    method = experts_class._apply_gate
+    return _is_from_moe(method) and method.__name__ == "_default_apply_gate"
+
+
+def _is_from_moe(function: Any) -> bool:
+    scope = getattr(function, "__globals__", {})
     return bool(scope.get("__name__") == "transformers.integrations.moe")
 
 
@@ -75,9 +87,10 @@ def _sensitive_parts(module: Any) -> Iterator[tuple[nn.Module, str]]:
         return
     if (head := module.get_output_embeddings()) is not None:
         yield head, "output head"
-    has_body = getattr(module, "base_model", module) is not module
+    body = getattr(module, "base_model", module)
     for name, child in module.named_children():
-        if name in _HEAD_NAMES or (has_body and not any(map(_is_pretrained, child.modules()))):
+        holds_body = any(part is body or _is_pretrained(part) for part in child.modules())
+        if name in _HEAD_NAMES or (body is not module and not holds_body):
             yield child, "output head"
     for path, part in module.named_modules():
         name = path.rpartition(".")[2]
@@ -106,16 +119,33 @@ def _after_wrapping(parent: nn.Module, name: str, child: nn.Module | None) -> No
                     hold(weight, "packed", layer.recipe, layer.is_transposed)
 
 
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether this module's `forward` was replaced. A removed device hook leaves its class's."""
+    return "forward" in module.__dict__ and not _is_class_forward(module, "forward")
+
+
 def has_device_hook(layer: nn.Module) -> bool:
     """Whether the layer's `forward` is only the wrapper with which a `device_map` moves inputs."""
-    hook, inner = vars(layer).get("_hf_hook"), vars(layer).get("_old_forward")
-    moves_inputs_only = getattr(hook, "offload", None) is False
-    return moves_inputs_only and getattr(inner, "__func__", None) is type(layer).forward
+    return _offloads(layer) is False and _is_class_forward(layer, "_old_forward")
+
+
+def is_offloaded(layer: nn.Module) -> bool:
+    """Whether Accelerate fetches the layer's weights for each call."""
+    return _offloads(layer) is True
+
+
+def _offloads(layer: nn.Module) -> bool | None:
+    return getattr(vars(layer).get("_hf_hook"), "offload", None)
+
+
+def _is_class_forward(module: nn.Module, name: str) -> bool:
+    method = module.__dict__.get(name)
+    is_own = getattr(method, "__self__", None) is module
+    return is_own and getattr(method, "__func__", None) is type(module).forward
 
 
 def change_class(layer: nn.Module, new_class: type[nn.Module]) -> None:
-    """Changes a layer's class, and with it the method that a device hook calls."""
-    hooked = has_device_hook(layer)
+    """Changes a layer's class, and with it the method that a device hook holds or left behind."""
+    bound = [name for name in ("forward", "_old_forward") if _is_class_forward(layer, name)]
     layer.__class__ = new_class
-    if hooked:
-        vars(layer)["_old_forward"] = new_class.forward.__get__(layer)
+    vars(layer).update(dict.fromkeys(bound, new_class.forward.__get__(layer)))

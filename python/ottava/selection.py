@@ -57,6 +57,8 @@ def obstacles(model: nn.Module) -> dict[nn.Module, str]:
 def _obstacle(layer: nn.Module) -> str | None:
     if isinstance(layer, Float8Layer):
         return None
+    if huggingface.is_offloaded(layer):
+        return "is offloaded by a device_map"
     if not _has_usual_forward(layer):
         return "has its own forward"
     if parametrize.is_parametrized(layer):
@@ -72,7 +74,7 @@ def _obstacle(layer: nn.Module) -> str | None:
 
 
 def _has_usual_forward(layer: nn.Module) -> bool:
-    if "forward" in vars(layer) and not huggingface.has_device_hook(layer):
+    if huggingface.has_own_forward(layer) and not huggingface.has_device_hook(layer):
         return False
     for usual in (nn.Linear, huggingface.conv1d_class()):
         if usual and isinstance(layer, usual):

@@ -1,5 +1,6 @@
 // The order of a fused block's kernels, casts and products.
 #include <algorithm>
+#include <array>
 #include <utility>
 #include <vector>
 
@@ -90,6 +91,11 @@ GateJob gate_job(Activation activation, std::span<const Matrix> projected) {
   return job;
 }
 
+bool is_like(const Matrix& matrix, const Matrix& model) {
+  return matrix.rows == model.rows && matrix.cols == model.cols && matrix.dtype == model.dtype &&
+         (!matrix || matrix.has_contiguous_rows());
+}
+
 }  // namespace
 
 bool wants_amax(const std::optional<CastSpec>& spec) {
@@ -112,6 +118,30 @@ void projections_backward(const Context& context, const Recipe& recipe,
     layer.accumulate_grad_input = std::exchange(accumulate, true);
     linear_backward(context, recipe, layer);
   }
+}
+
+void gate_forward(const Context& context, Activation activation, const Matrix& projected,
+                  const Matrix& hidden) {
+  const ScratchMatrix input = with_contiguous_rows(context, projected);
+  GateJob job = gate_job(activation, std::array<Matrix, 1>{input});
+  require(is_like(hidden, job.gate),
+          "the gate's output must be row-major, and like half its input");
+  job.hidden.values = hidden;
+  if (job.gate) context.run(job);
+}
+
+void gate_backward(const Context& context, Activation activation, const Matrix& projected,
+                   const Matrix& grad_hidden, const Matrix& grad_projected) {
+  const ScratchMatrix input = with_contiguous_rows(context, projected);
+  const ScratchMatrix signal = with_contiguous_rows(context, grad_hidden);
+  GateJob job = gate_job(activation, std::array<Matrix, 1>{input});
+  require(is_like(signal, job.gate) && is_like(grad_projected, projected),
+          "the gate's gradients must have the shapes and dtype of its output and input");
+  job.hidden.values = signal;
+  job.grad_gate.values = slice_cols(grad_projected, 0, signal.cols);
+  job.grad_up.values = slice_cols(grad_projected, signal.cols, signal.cols);
+  job.recompute = false;
+  if (job.gate) context.run(job);
 }
 
 void gated_mlp_forward(const Context& context, const Recipe& recipe, Activation activation,

@@ -1,4 +1,4 @@
-// A norm, and layers that run together, forward and backward.
+// A norm, a gate, and layers that run together, forward and backward.
 #include <torch/csrc/stable/ops.h>
 
 #include "ottava/error.h"
@@ -68,6 +68,23 @@ std::tuple<Tensor, Tensor> norm_backward(Tensor grad_output, Tensor input,
                            tokens_view(context, grad_output, "the output gradient"), dx.view,
                            matrix_view(context, dw, "the weight's gradient"));
   return {dx.tensor, dw};
+}
+
+Tensor gate_forward(Tensor projected, const std::string& activation) {
+  const TorchContext context(projected);
+  const Matrix x = tokens_view(context, projected, "the input");
+  const Result hidden(context, projected, x.rows, x.cols / 2, x.dtype);
+  fused::gate_forward(context, parse_activation(activation), x, hidden.view);
+  return hidden.tensor;
+}
+
+Tensor gate_backward(Tensor grad_output, Tensor projected, const std::string& activation) {
+  const TorchContext context(projected);
+  const Matrix x = tokens_view(context, projected, "the input");
+  const Result dx(context, projected, x.rows, x.cols, x.dtype);
+  fused::gate_backward(context, parse_activation(activation), x,
+                       tokens_view(context, grad_output, "the output gradient"), dx.view);
+  return dx.tensor;
 }
 
 Matrix state_view(const TorchContext& context, const Tensors& states, size_t layer) {
@@ -208,6 +225,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(ottava, library) {
   library.def(
       "rms_norm_backward(Tensor grad_output, Tensor input, Tensor? weight, float epsilon, "
       "float offset, bool of_input, bool of_weight) -> (Tensor, Tensor)");
+  library.def("gate_forward(Tensor projected, str activation) -> Tensor");
+  library.def("gate_backward(Tensor grad_output, Tensor projected, str activation) -> Tensor");
   library.def(
       "fused_forward(Tensor input, Tensor? input_amax, Tensor[] weights, Tensor?[] weight_scales, "
       "Tensor?[] biases, Tensor[] states, str recipe, SymInt[] out_features, str? activation, "
@@ -223,6 +242,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(ottava, library) {
 STABLE_TORCH_LIBRARY_IMPL(ottava, CompositeExplicitAutograd, library) {
   library.impl("rms_norm_forward", TORCH_BOX(&norm_forward));
   library.impl("rms_norm_backward", TORCH_BOX(&norm_backward));
+  library.impl("gate_forward", TORCH_BOX(&gate_forward));
+  library.impl("gate_backward", TORCH_BOX(&gate_backward));
   library.impl("fused_forward", TORCH_BOX(&forward));
   library.impl("fused_backward", TORCH_BOX(&backward));
 }

@@ -26,6 +26,14 @@ struct SavedInput {
 void projections_backward(const Context& context, const Recipe& recipe,
                           std::span<const LinearBackward> layers, const SavedInput& saved);
 
+/// hidden = activation(gate) * up, where `projected` holds the gate's columns and then up's.
+/// Results have contiguous rows, and all matrices one dtype.
+void gate_forward(const Context& context, Activation activation, const Matrix& projected,
+                  const Matrix& hidden);
+
+void gate_backward(const Context& context, Activation activation, const Matrix& projected,
+                   const Matrix& grad_hidden, const Matrix& grad_projected);
+
 /// down(activation(gate(X)) * up(X)). `layers` are gate, up and down; or one layer whose outputs
 /// are gate's and then up's, and down. Down's `input` is made here. Backward needs the others'
 /// outputs.

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ottava._autograd import needs_autograd
+from ottava._autograd import is_exporting, needs_autograd
 from ottava._meta import register_fake
 from ottava._ops import ops
 from ottava.functional import output_dtype, refuse_double_backward
 from ottava.layer import Float8Layer
-from ottava.recipe import resolved_text
+from ottava.recipe import Recipe, resolved_text
 from ottava.weights import backward_operand, forward_operand
 
 _forward = ops.grouped_forward.default
@@ -84,13 +84,37 @@ class _GroupedFunction(torch.autograd.Function):
 def grouped_linear(layer: Float8Layer, slot: int, input: Tensor, groups: Groups) -> Tensor:
     """Multiplies each group of rows by its matrix in the layer's weight number `slot`."""
     weight = getattr(layer, layer.weight_names[slot])
-    text = resolved_text(layer.recipe.text, input.device)
-    call = _Call(text, layer.is_transposed, groups.single_launch, slot)
-    arguments = input, weight, groups.offsets, layer.state_on(input.device), call
+    tensors = input, weight, groups.offsets, layer.state_on(input.device)
+    how = layer.is_transposed, groups.single_launch, slot
+    if is_exporting():
+        output: Tensor = ops.grouped_linear(*tensors, layer.recipe.text, *how)
+        return output
+    return _grouped_linear(tensors, layer.recipe, how)
+
+
+def _grouped_linear(
+    tensors: tuple[Tensor, Tensor, Tensor, Tensor | None],
+    recipe: Recipe,
+    how: tuple[bool, bool, int],
+) -> Tensor:
+    call = _Call(resolved_text(recipe.text, tensors[0].device), *how)
     if not needs_autograd():
-        return _run(*arguments, False)[0]
-    output: Tensor = _GroupedFunction.apply(*arguments, layer.recipe.saves_fp8_input)  # type: ignore[no-untyped-call]
+        return _run(*tensors, call, False)[0]
+    output: Tensor = _GroupedFunction.apply(*tensors, call, recipe.saves_fp8_input)  # type: ignore[no-untyped-call]
     return output
+
+
+# As with ottava::linear, an exported program keeps this operator whole, and so its backward pass.
+torch.library.define(
+    "ottava::grouped_linear",
+    "(Tensor input, Tensor weight, Tensor offsets, Tensor? state, str recipe, bool transposed, "
+    "bool single_launch, int slot) -> Tensor",
+)
+
+
+@torch.library.impl("ottava::grouped_linear", "CompositeImplicitAutograd")
+def _(*arguments: Any) -> Tensor:
+    return _grouped_linear(arguments[:4], Recipe.named(arguments[4]), arguments[5:])
 
 
 @register_fake("ottava::grouped_forward", on_host=["offsets"])

@@ -11,6 +11,9 @@ from torch.nn import functional as F
 from ottava.experts.functional import Groups, grouped_linear, on_host
 from ottava.experts.routing import Routing, plan
 from ottava.functional import output_dtype
+from ottava.fused.conditions import activation_of, all_are_watched, is_local
+from ottava.fused.functional import gate
+from ottava.huggingface import has_usual_gate
 from ottava.layer import Float8Layer
 from ottava.recipe import DEFAULT_RECIPE, Recipe, resolved_text
 
@@ -95,11 +98,25 @@ class RoutedExperts(Float8Layer):
         _check_routing(hidden_states, top_k_index, top_k_weights)
         routing = self._route(hidden_states, top_k_index)
         rows = self._project(0, routing.dispatch(hidden_states), routing)
-        rows = self._apply_gate(rows) if self.has_gate else self.act_fn(rows)
+        rows = self._gate(rows) if self.has_gate else self.act_fn(rows)
         rows = self._project(1, rows, routing)
         if self.has_post_expert_norm:
             rows = self._apply_post_expert_norm(rows, routing.experts())
         return routing.combine(rows, top_k_weights).to(hidden_states.dtype)
+
+    def _gate(self, rows: Tensor) -> Tensor:
+        activation = self._known_activation()
+        if activation is None or not is_local(rows):
+            return self._apply_gate(rows)
+        return gate(rows, activation)
+
+    def _known_activation(self) -> str | None:
+        """The activation's name for the gate kernel, if that computes what `_apply_gate` would."""
+        cls: Any = type(self)
+        is_usual = cls._apply_gate is _usual_gate or has_usual_gate(cls)
+        if not is_usual or "_apply_gate" in self.__dict__ or all_are_watched():
+            return None
+        return "silu" if self.act_fn is F.silu else activation_of(self.act_fn)
 
     def _route(self, tokens: Tensor, choices: Tensor) -> Routing:
         experts, rows, cols = map(int, self.down_proj.shape)
@@ -120,6 +137,11 @@ class RoutedExperts(Float8Layer):
         return f"experts={len(self.down_proj)}, recipe={self.recipe}"
 
 
+def _usual_gate(experts: Any, rows: Tensor) -> Any:
+    first, second = rows.chunk(2, dim=-1)
+    return experts.act_fn(first) * second
+
+
 def _check_routing(tokens: Tensor, choices: Tensor, weights: Tensor) -> None:
     is_matrix = tokens.ndim == choices.ndim == 2
     if not is_matrix or choices.shape != weights.shape or choices.shape[0] != tokens.shape[0]:
@@ -137,6 +159,8 @@ class Experts(RoutedExperts):
     The parameters are Mixtral's: `gate_up_proj` is [experts, 2 * intermediate, hidden], and
     `down_proj` is [experts, hidden, intermediate].
     """
+
+    _apply_gate = _usual_gate
 
     def __init__(
         self,
@@ -161,7 +185,3 @@ class Experts(RoutedExperts):
         """Draws each matrix as nn.Linear does."""
         _initialise(self.gate_up_proj)
         _initialise(self.down_proj)
-
-    def _apply_gate(self, rows: Tensor) -> Tensor:
-        gate, up = rows.chunk(2, dim=-1)
-        return self.act_fn(gate) * up

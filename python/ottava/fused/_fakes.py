@@ -44,6 +44,16 @@ def _(
     )
 
 
+@register_fake("ottava::gate_forward")
+def _(projected: Tensor, activation: str) -> Tensor:
+    return projected.new_empty(*projected.shape[:-1], projected.shape[-1] // 2)
+
+
+@register_fake("ottava::gate_backward")
+def _(grad_output: Tensor, projected: Tensor, activation: str) -> Tensor:
+    return projected.new_empty(projected.shape)
+
+
 @register_fake("ottava::fused_forward")
 def _(
     input: Tensor,

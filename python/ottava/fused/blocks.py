@@ -8,7 +8,7 @@ from torch import nn
 from ottava.fused.known import kind_of
 from ottava.fused.modules import GatedMLP, Projections
 from ottava.fused.rewiring import HALVES, group_of, rewired
-from ottava.huggingface import change_class, has_device_hook
+from ottava.huggingface import change_class, has_device_hook, has_own_forward
 from ottava.linear import Linear
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -44,7 +44,7 @@ def fusion_notes(model: nn.Module) -> dict[nn.Module, str]:
         if isinstance(module, GatedMLP | Projections):
             groups.append(module.group())
         elif hasattr(type(module), _ORIGINAL) and (
-            "forward" not in vars(module) or has_device_hook(module)
+            not has_own_forward(module) or has_device_hook(module)
         ):
             halves = HALVES.get(kind_of(getattr(type(module), _ORIGINAL)), ())
             groups += [group_of(getattr(module, name)) for _, name, _ in halves]

@@ -13,6 +13,7 @@ from ottava.checking import tracking
 from ottava.functional import output_dtype
 from ottava.fused.functional import Norm
 from ottava.fused.known import kind_of
+from ottava.huggingface import has_own_forward
 from ottava.linear import Linear
 
 
@@ -23,10 +24,10 @@ def is_watched(module: nn.Module, except_from: str | None = None) -> bool:
     for hook in module._forward_hooks.values():
         if except_from is None or getattr(hook, "__module__", None) != except_from:
             return True
-    return "forward" in module.__dict__
+    return has_own_forward(module)
 
 
-def _all_are_watched() -> bool:
+def all_are_watched() -> bool:
     """Whether a global hook expects to see every module. ottava.check's do not."""
     for registry in (
         hooks._global_forward_pre_hooks,
@@ -55,7 +56,7 @@ def are_local(input: Tensor, layers: Sequence[Any]) -> bool:
 
 def layers_obstacle(layers: Sequence[Any]) -> str | None:
     """Why these layers cannot run as one operator, if they cannot."""
-    if _all_are_watched():
+    if all_are_watched():
         return "a global module hook is set"
     for layer in layers:
         if not isinstance(layer, Linear) or type(layer).forward is not Linear.forward:

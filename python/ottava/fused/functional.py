@@ -1,4 +1,4 @@
-"""Autograd glue for a norm and for layers that run together: one operator call each way."""
+"""Autograd glue for a norm, a gate and layers that run together: one operator call each way."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,6 +16,8 @@ from ottava.weights import backward_operand, forward_operand
 
 _norm_forward = ops.rms_norm_forward.default
 _norm_backward = ops.rms_norm_backward.default
+_gate_forward = ops.gate_forward.default
+_gate_backward = ops.gate_backward.default
 _forward = ops.fused_forward.default
 _backward = ops.fused_backward.default
 
@@ -70,6 +72,26 @@ def normalize(input: Tensor, norm: Norm, layer: Linear | None = None) -> Normali
     run = _NormFunction.apply if needs_autograd() else _norm_forward
     output, amax = run(input, norm.weight, norm.epsilon, norm.offset, norm.dtype, recipe)
     return Normalized(output, amax, input, norm)
+
+
+class _GateFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, projected: Tensor, activation: str) -> Any:
+        ctx.save_for_backward(projected)
+        ctx.activation = activation
+        return _gate_forward(projected, activation)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
+        refuse_double_backward()
+        return _gate_backward(grad_output, ctx.saved_tensors[0], ctx.activation), None
+
+
+def gate(projected: Tensor, activation: str) -> Tensor:
+    """activation(first half) * second half, along the last axis. Saves only its input."""
+    run = _GateFunction.apply if needs_autograd() else _gate_forward
+    hidden: Tensor = run(projected, activation)
+    return hidden
 
 
 def _is_trained(parameter: Tensor | None) -> bool:

@@ -85,6 +85,8 @@ def _call_the_rest(device):
         [1e-3, 0.9, 0.99, 1e-8, 0.1], "fp8", True, True,
     )  # fmt: skip
     ops.linear(x, x[:8].clone(), x[0, :8].clone(), None, "rowwise", False)
+    ends = torch.tensor([9, 40], dtype=torch.int32)
+    ops.grouped_linear(x, x[:16].view(2, 8, 24).clone(), ends, None, "rowwise", False, False, 0)
     ops.weight_operand(x, ottava.Recipe().text, False)
 
     source = _Source(operand=lambda transposed: (q.codes, q.scales), values=lambda: x)

@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
@@ -181,6 +182,51 @@ def test_check_sees_each_experts_products(single_launch, hopper_kernel, monkeypa
         passes(experts, *routed("cpu", torch.bfloat16))
     assert [row.calls for row in session.report().products] == [8 if single_launch else 6] * 3
     assert max(row.relative_error for row in session.report().products) < 2**-8
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_keeps_its_gradients(strict, device):
+    experts, data = Experts(4, 32, 48, F.relu, device, recipe="delayed"), routed(device)
+    exported = torch.export.export(experts, data[:3], strict=strict).module()
+    results = [
+        torch.autograd.grad(module(*data[:3]), (module.gate_up_proj, module.down_proj), data[3])
+        for module in (exported, experts)
+    ]
+    assert_identical(*results)
+
+
+@pytest.mark.parametrize("activation", [F.silu, torch.nn.SiLU(), torch.nn.GELU("tanh")])
+def test_the_gate_kernel_keeps_the_meaning_and_saves_less(activation, device):
+    def run(act_fn):
+        torch.manual_seed(0)
+        recipe = ottava.Recipe(None, ottava.Cast(), None)  # no rounding hides a difference
+        experts, sizes = Experts(4, 32, 50, act_fn, device, recipe=recipe), []
+        with saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
+            return passes(experts, *routed(device)), sum(sizes)
+
+    (fused, few), (unfused, many) = run(activation), run(partial(activation))
+    assert_near(fused, unfused, 1e-5)
+    assert few <= many - 128 * 50
+
+
+def test_a_hook_on_the_activation_runs(device):
+    experts, seen = Experts(4, 32, 48, torch.nn.SiLU(), device), []
+    experts.act_fn.register_forward_hook(lambda _, args, output: seen.append(output.shape[1]))
+    experts(*routed(device)[:3])
+    assert seen == [48]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_threads_share_out_small_experts(recipe, dtype):
+    experts, data = Experts(4, 32, 48, dtype=dtype, recipe=recipe), routed("cpu", dtype)
+    threads, results = torch.get_num_threads(), []
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            results.append(passes(experts, *data))
+    finally:
+        torch.set_num_threads(threads)
+    assert_identical(*results)
 
 
 def test_no_tokens(recipe, device):

@@ -2,10 +2,13 @@ import copy
 import pickle
 import subprocess
 import sys
+from functools import partial
 
+import accelerate
 import pytest
 import torch
 import transformers
+from accelerate import hooks
 from transformers.pytorch_utils import Conv1D
 
 import ottava
@@ -154,14 +157,79 @@ def test_experts_with_their_own_forward_are_reported(tiny):
 
 
 def test_a_device_map_hook_is_kept(device):
-    from accelerate.hooks import AlignDevicesHook, add_hook_to_module
-
     plain = torch.nn.Linear(32, 16, device=device)
-    hooked = add_hook_to_module(copy.deepcopy(plain), AlignDevicesHook(device))
+    hooked = hooks.add_hook_to_module(copy.deepcopy(plain), hooks.AlignDevicesHook(device))
     x = torch.randn(5, 32)
     exact = hooked(x)
     assert_identical(ottava.convert(hooked)(x), ottava.convert(plain)(x.to(device)))
     assert_identical(ottava.convert(hooked, exclude="*")(x), exact)
+
+
+@pytest.mark.parametrize("hooked_first", [False, True])
+def test_removed_device_hooks_leave_nothing_in_the_way(hooked_first, tiny, batch, device):
+    plain = tiny("llama")
+    model, inputs = copy.deepcopy(plain), batch(plain)
+    if not hooked_first:
+        ottava.convert(model)
+    hooks.attach_align_device_hook(model, device)
+    hooks.remove_hook_from_submodules(model)
+    assert set(ottava.fused.fusion_notes(ottava.convert(model)).values()) == {"fused"}
+    assert_identical(model(**inputs).logits, ottava.convert(copy.deepcopy(plain))(**inputs).logits)
+    assert_identical(ottava.convert(model, exclude="*")(**inputs).logits, plain(**inputs).logits)
+
+
+def test_offloading(device):
+    plain = torch.nn.Sequential(torch.nn.Linear(32, 16, device=device))
+    x = torch.randn(5, 32, device=device)
+    early = accelerate.cpu_offload(copy.deepcopy(plain), device)
+    assert left_out(ottava.convert(early)) == {"0": "is offloaded by a device_map"}
+    late = accelerate.cpu_offload(ottava.convert(copy.deepcopy(plain)), device)
+    assert 0 < error(late(x), plain(x)) < 0.1
+    assert_identical(ottava.convert(late, exclude="*")(x), plain(x))
+
+
+def test_a_base_model_that_is_an_ordinary_module_is_no_head():
+    class Model(transformers.PreTrainedModel):
+        base_model_prefix = "body"
+
+    model = Model(transformers.PreTrainedConfig())
+    model.body, model.top = torch.nn.Sequential(torch.nn.Linear(8, 8)), torch.nn.Linear(8, 8)
+    assert left_out(ottava.convert(model)) == {"top": "output head"}
+
+
+@pytest.mark.parametrize("every_layer", [False, True])
+def test_resizing_and_tying_embeddings(every_layer, tiny, batch, tmp_path):
+    model = tiny("llama", tie_word_embeddings=True)
+    expected = model(**batch(model)).logits
+    ottava.convert(model, weights="packed", filter=(lambda *_: True) if every_layer else None)
+    model.resize_token_embeddings(101, mean_resizing=False)
+    model.tie_weights()
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert error(model(**batch(model)).logits[..., :96], expected) < 0.1
+    model.save_pretrained(tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert loaded.config.architectures == ["LlamaForCausalLM"]
+    assert_identical(loaded.lm_head.weight.data, model.state_dict()["lm_head.weight"].cpu())
+
+
+@pytest.mark.parametrize("options", [{"num_beams": 2}, {"cache_implementation": "static"}], ids=str)
+def test_beams_and_static_caches(options, tiny, batch):
+    model = ottava.convert(tiny("gemma3"), "rowwise", weights="packed")
+    generate = partial(
+        model.generate, batch(model)["input_ids"], max_new_tokens=3, disable_compile=True
+    )
+    expected = generate(use_cache=False, num_beams=options.get("num_beams", 1))
+    assert_identical(generate(**options), expected)
+
+
+@pytest.mark.parametrize("name", ["mixtral", "gpt-oss"])
+def test_experts_compile_whole(name, tiny, device):
+    torch.compiler.reset()
+    experts = ottava.convert(tiny(name, num_hidden_layers=1).model.layers[0].mlp.experts)
+    weights, choices = torch.rand(9, 4, device=device).topk(2)
+    inputs = torch.randn(9, 32, device=device), choices, weights
+    compiled = torch.compile(experts, fullgraph=True, backend="eager")
+    assert_identical(compiled(*inputs), experts(*inputs))
 
 
 def test_transformers_and_peft_stay_optional():
