@@ -42,9 +42,11 @@ class Ranks:
         self.summed: dict[Tensor, dist.ProcessGroup] = {}
         self._sharded: dict[int, DTensor] = {}
 
-    def place(self, parameter: Tensor, slot: Slot) -> None:
+    def place(self, parameter: Tensor, slot: Slot, held: dict[str, Any], amsgrad: bool) -> None:
         if not isinstance(parameter, DTensor):
             return
+        # torch's flattened state dicts load only the names that the live state has.
+        held |= dict.fromkeys(("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + amsgrad])
         mesh = parameter.device_mesh
         groups = tuple(
             mesh.get_group(axis)
@@ -97,8 +99,11 @@ class Ranks:
         """Gives the states of shards, in a state dict, the form that fits any mesh."""
         for group, saved_group in zip(groups, saved["param_groups"], strict=True):
             for parameter, key in zip(group["params"], saved_group["params"], strict=True):
-                if isinstance(parameter, DTensor) and key in saved["state"]:
-                    saved["state"][key] = to_portable(saved["state"][key], parameter)
+                held = saved["state"].get(key)
+                if held and isinstance(parameter, DTensor):
+                    saved["state"][key] = to_portable(held, parameter)
+                elif held:  # torch's set_state_dict broadcasts from one device only
+                    held["layout"] = held["layout"].to(held["moments"].device)
 
     @staticmethod
     def own_parts(states: dict[Tensor, Any]) -> dict[Tensor, Any]:

@@ -56,6 +56,8 @@ def to_local(saved: Any, parameter: Tensor) -> Any:
     """This rank's part of a saved state, which may be sharded, or whole in either form."""
     if not isinstance(saved, Mapping):
         return saved
+    # A flattened state dict has an empty dict for each live name that it did not store.
+    saved = {name: value for name, value in saved.items() if not isinstance(value, dict) or value}
     if isinstance(parameter, DTensor) and "moments" in saved:
         whole = state.to_torch(dict(saved), parameter.shape, torch.device("cpu"))
         saved = whole | {"step": saved["step"]}

@@ -158,7 +158,7 @@ class AdamW(Optimizer):
         if local.is_cuda:
             self._skips.counts(local.device)  # moves them now, which a CUDA graph could not
         if self._ranks:
-            self._ranks.place(parameter, slot)
+            self._ranks.place(parameter, slot, self.state[parameter], layout.amsgrad)
         index = next(i for i, each in enumerate(self.param_groups) if each is group)
         hooks.listen(parameter, self._on_gradient if listens else None, index)
         return slot

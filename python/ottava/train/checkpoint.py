@@ -3,6 +3,7 @@
 import os
 import pickle
 import zipfile
+import zlib
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ from ottava.train.trainer import Trainer
 
 FORMAT = "ottava.train"
 VERSION = 1
+
+_DAMAGE = zipfile.BadZipFile, zlib.error, pickle.UnpicklingError, EOFError, ValueError, RuntimeError
 
 
 def save(path: Path, trainer: Trainer, corpus: Corpus) -> None:
@@ -95,7 +98,7 @@ def _load(path: Path) -> dict[str, Any]:
             if archive.testzip() is not None:
                 raise refusal
         state = torch.load(path, map_location="cpu", weights_only=True)
-    except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError):
+    except _DAMAGE:
         raise refusal from None
     if not isinstance(state, dict) or state.get("format") != FORMAT:
         raise refusal

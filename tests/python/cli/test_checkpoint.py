@@ -90,7 +90,9 @@ def flip_a_bit(content):
     return content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :]
 
 
-@pytest.mark.parametrize("damage", [flip_a_bit, lambda c: c[:-500], lambda c: b""])
+@pytest.mark.parametrize(
+    "damage", [flip_a_bit, lambda c: c[:-500], lambda c: b"", lambda c: c[:30] + b"\xff" + c[31:]]
+)
 def test_a_damaged_checkpoint_is_refused(damage, saved, tiny_flags, refusal):
     saved.write_bytes(damage(saved.read_bytes()))
     assert "damaged" in refusal("train", *tiny_flags, "--resume", saved)

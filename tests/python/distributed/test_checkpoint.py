@@ -1,3 +1,4 @@
+import copy
 import os
 import pickle
 import signal
@@ -12,6 +13,7 @@ from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_state_dict,
     set_model_state_dict,
+    set_optimizer_state_dict,
     set_state_dict,
 )
 from torch.distributed.fsdp import fully_shard
@@ -28,10 +30,10 @@ from ottava.optim import AdamW
 from reference import assert_identical
 
 
-def build(device, how, seed=0, kind=AdamW):
+def build(device, how, seed=0, kind=AdamW, recipe="delayed"):
     torch.manual_seed(seed)
     model = mlp(device, 32, 100, 32, 2, 32).bfloat16()
-    ottava.convert(model, "delayed", weights="cached")
+    ottava.convert(model, recipe, weights="cached")
     if how in ("tp", "2d"):
         mesh = mesh_of(device, dist.get_world_size() // 2, 2)
         parallelize_module(model, mesh["inner"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
@@ -88,6 +90,28 @@ def test_a_resumed_run_is_the_same_bit_for_bit(device, tmp_path, how, way):
     resumed, resumed_optimizer = build(device, how, seed=1)
     read(tmp_path, resumed, resumed_optimizer)
     train(resumed, resumed_optimizer, device, range(3, 6))
+    assert_identical(weights(resumed), weights(model))
+
+
+@pytest.mark.parametrize("how", ["fsdp", "ddp"])
+@pytest.mark.parametrize("form", ["flattened", "whole", "from rank 0"])
+@on_ranks(2)
+def test_torchs_other_forms_of_state_dict_load_into_a_running_model(device, how, form):
+    flat, on_first = form == "flattened", form == "from rank 0"
+    options = {"flatten_optimizer_state_dict": flat, "full_state_dict": not flat}
+    recipe = "rowwise" if on_first else "delayed"  # torch broadcasts no scale histories
+    model, optimizer = build(device, how, recipe=recipe)
+    train(model, optimizer, device, range(2))
+    saving = StateDictOptions(**options, cpu_offload=on_first)
+    saved = copy.deepcopy(get_state_dict(model, optimizer, options=saving))
+    train(model, optimizer, device, [2])
+
+    resumed, resumed_optimizer = build(device, how, seed=1, recipe=recipe)
+    train(resumed, resumed_optimizer, device, [5])
+    loading = StateDictOptions(**options, broadcast_from_rank0=on_first)
+    set_model_state_dict(resumed, saved[0], options=loading)
+    set_optimizer_state_dict(resumed, resumed_optimizer, saved[1], options=loading)
+    train(resumed, resumed_optimizer, device, [2])
     assert_identical(weights(resumed), weights(model))
 
 
