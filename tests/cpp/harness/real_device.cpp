@@ -1,4 +1,4 @@
-// A real GPU, through managed memory.
+// A real GPU, through pinned host memory. Managed memory can hang a card that others have filled.
 #include <cuda_runtime.h>
 
 #include <stdexcept>
@@ -18,10 +18,10 @@ void select_gpu(Gpu /*gpu*/) {}
 
 Buffer allocate_shared(int64_t bytes) {
   void* data = nullptr;
-  check(cudaMallocManaged(&data, larger<int64_t>(bytes, 1)));
+  check(cudaHostAlloc(&data, larger<int64_t>(bytes, 1), cudaHostAllocMapped));
   return {data, [](void* address) {
             cudaDeviceSynchronize();
-            cudaFree(address);
+            cudaFreeHost(address);
           }};
 }
 
