@@ -57,7 +57,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     largest = word_max<T>(largest, folded_magnitudes(rest));
   }
   largest = block_max(widened<T>(largest));
-  if (threadIdx.x == 0) raise_amax(job.first.amax.at<float>(0, 0), largest);
+  if (threadIdx.x != 0) return;
+  raise_amax(job.first.amax.at<float>(0, 0), largest);
+  if (job.second.amax) raise_amax(job.second.amax.at<float>(0, 0), largest);
 }
 
 struct LineTarget {
@@ -115,8 +117,9 @@ template <class T>
 void measure(const Context& context, const AmaxJob& job) {
   const Matrix& input = job.input;
   const int64_t count = input.rows * input.cols;
-  if (!job.second.amax && job.first.block.is_whole() && is_aligned(input.data, 16) &&
-      (input.rows == 1 || input.row_stride == input.cols)) {
+  const bool whole =
+      job.first.block.is_whole() && (!job.second.amax || job.second.block.is_whole());
+  if (whole && is_aligned(input.data, 16) && (input.rows == 1 || input.row_stride == input.cols)) {
     const int64_t items = ceil_div(count * size_of(input.dtype), 16 * kLoadsInFlight);
     return launch(context, whole_kernel<T>, blocks_for(items), kThreads, job);
   }

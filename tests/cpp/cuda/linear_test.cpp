@@ -38,7 +38,8 @@ std::array<ScratchMatrix, 4> train(const Context& context, const Recipe& recipe,
   const ScratchMatrix state =
       make_matrix(context, DType::kF32, kRoleCount, History::kEntries + recipe.history.length);
   context.run(CopyJob{.to = state});
-  const ScratchMatrix amaxes = make_matrix(context, DType::kF32, 1, saved_amax_count(recipe, false));
+  const ScratchMatrix amaxes =
+      make_matrix(context, DType::kF32, 1, saved_amax_count(recipe, false));
   const std::span<float> saved_amax(amaxes.at<float>(0, 0), amaxes.cols);
   ScratchOperand saved;
   if (recipe.input && saves_fp8_input(recipe)) saved = {context, l.in, l.tokens, *recipe.input};
@@ -114,6 +115,28 @@ TEST(CudaLinear, MixedRecipes) {
 
 TEST(CudaLinear, TensorwiseOnAda) {
   expect_cpu_results("tensorwise", {20, 32, 48, DType::kF16, DType::kF16}, {Gpu::kAda});
+}
+
+// Each kernel, product and memset asks for its stream once.
+struct CountingContext : TestContext {
+  using TestContext::TestContext;
+  [[nodiscard]] void* stream() const override {
+    ++launches;
+    return nullptr;
+  }
+  mutable int launches = 0;
+};
+
+// A small layer's time on a GPU is that of the host's launches.
+TEST(CudaLinear, QueuesNoMoreThanItMustOnHopper) {
+  constexpr int kForStateAndBias = 2;
+  for (const auto& [name, launches] :
+       {std::pair{"tensorwise", 13}, {"delayed", 15}, {"rowwise", 15}, {"mxfp8", 7}}) {
+    const CountingContext context(DeviceType::kCuda);
+    if (!capabilities(context).fp8_block_scales) GTEST_SKIP();
+    train(context, resolve(context, parse_recipe(name)), {16, 32, 16, DType::kBF16, DType::kBF16});
+    EXPECT_EQ(context.launches - kForStateAndBias, launches) << name;
+  }
 }
 
 }  // namespace

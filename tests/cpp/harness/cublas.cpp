@@ -100,7 +100,8 @@ std::vector<double> values_of(const GemmMatrix& description, const Matrix& opera
 
 bool knows_scale_modes() { return true; }
 
-void run_gemm(const Context& /*context*/, const Gemm& gemm) {
+void run_gemm(const Context& context, const Gemm& gemm) {
+  expect(stream_of(context) == nullptr, "the model has one stream");
   const GemmShape& shape = gemm.shape;
   const Matrix a = view(shape.a, gemm.a);
   const Matrix b = view(shape.b, gemm.b);
