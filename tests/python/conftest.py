@@ -1,7 +1,11 @@
+import os
+
 import pytest
 import torch
 
 import ottava
+
+os.environ["HF_HUB_OFFLINE"] = "1"  # importing peft may otherwise fetch a kernel
 
 
 @pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
