@@ -49,7 +49,8 @@ def write(root: Path, flat: dict[str, Any], extra: Mapping[str, Any]) -> None:
     if is_first:
         for each in older.values():
             shutil.rmtree(each)
-    _from_first_rank(0)  # so that no rank goes on to look at a folder that is being removed
+    if dist.is_initialized():
+        dist.barrier()  # so that no rank goes on to look at a folder that is being removed
 
 
 def _check_readable(objects: list[Any]) -> None:

@@ -51,7 +51,7 @@ def joined(arguments: Namespace) -> Iterator[None]:
                 arguments.device = _own_gpu(arguments.device)
                 torch.cuda.set_device(arguments.device)
             dist.init_process_group(dist.get_default_backend_for_device(arguments.device))
-            stack.callback(dist.destroy_process_group)
+            stack.push(_leave)
         if not dist.is_initialized():
             if arguments.parallel or arguments.tensor_parallel > 1:
                 raise UsageError("--parallel and --tensor-parallel need torchrun")
@@ -65,6 +65,14 @@ def joined(arguments: Namespace) -> Iterator[None]:
             stack.enter_context(redirect_stdout(nowhere))
             stack.enter_context(redirect_stderr(nowhere))
         yield
+
+
+def _leave(failure: type[BaseException] | None, *_: object) -> None:
+    """A rank that failed just exits: NCCL would make it wait for those that wait for it."""
+    if failure is None:
+        # gloo aborts a process that exits while its threads still hold Python's tensors.
+        dist.barrier()
+        dist.destroy_process_group()
 
 
 def _own_gpu(device: torch.device) -> torch.device:

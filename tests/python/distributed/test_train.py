@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from distributed import ranks
 from distributed.ranks import on_ranks
 from ottava.cli import main
 from ottava.cli.commands.train import configure
+from ottava.train import parallel
 
 TINY = "--width 32 --layers 1 --context 16 --batch 6 --accumulate 2 --steps 20 --dtype float32"
 
@@ -40,7 +42,7 @@ def folder(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("size", "parallel", "flags"),
+    ("size", "how", "flags"),
     [
         (2, "", "--recipe none"),
         (3, "--parallel zero", "--recipe delayed --quant-states fp8 --quant-grads"),
@@ -49,9 +51,9 @@ def folder(tmp_path):
         (4, "--tensor-parallel 2", "--weights cached --quant-grads --dtype mixed"),
     ],
 )
-def test_a_run_on_many_ranks_tracks_one_process(device, folder, size, parallel, flags):
+def test_a_run_on_many_ranks_tracks_one_process(device, folder, size, how, flags):
     train(device, folder, flags + " --log {0}/one")
-    flags += f" {parallel} --log-file {{0}}/many"
+    flags += f" {how} --log-file {{0}}/many"
     ranks.run(size, train, device=device, folder=folder, flags=flags)
     expected = losses(folder / "one")
     assert expected[-1] < 0.8 * expected[0]
@@ -86,6 +88,18 @@ def test_what_the_ranks_cannot_share_is_refused(device, folder):
 def test_the_flags_need_torchrun(device, folder, capsys):
     assert status(device, folder, "--parallel fsdp") == 2
     assert "need torchrun" in capsys.readouterr().err
+
+
+def test_a_rank_that_fails_waits_for_no_other():
+    arguments = argparse.Namespace(device=torch.device("cpu"), parallel=None, tensor_parallel=1)
+    with mock.patch.object(parallel, "dist") as dist:
+        dist.is_initialized.return_value = False
+        with pytest.raises(MemoryError), parallel.joined(arguments):
+            raise MemoryError
+        assert (dist.barrier.call_count, dist.destroy_process_group.call_count) == (0, 0)
+        with parallel.joined(arguments):
+            pass
+        assert (dist.barrier.call_count, dist.destroy_process_group.call_count) == (1, 1)
 
 
 def test_torchrun_launches_a_run_that_tracks_one_process(device, folder):
