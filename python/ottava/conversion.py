@@ -24,7 +24,7 @@ def convert(
     *,
     exclude: str | Iterable[str] = (),
     filter: Filter | None = None,
-    weights: str = "plain",
+    weights: str | None = None,
 ) -> Model:
     """Makes a model's linear layers run in FP8, in place, and returns it.
 
@@ -40,13 +40,14 @@ def convert(
             Hugging Face model's output heads, routers and adapters are left out.
         weights: "plain" casts a weight in each pass, "cached" once for each change, and "packed"
             keeps it as its FP8 code and one more byte, which a frozen weight goes without.
+            Without it, each weight stays as it is held, which at first is "plain".
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"convert takes an nn.Module, not {type(model).__name__}")
     recipe = as_recipe(recipe)
     reasons = select(model, exclude, filter)
     chosen = [layer for layer, reason in reasons.items() if reason is None]
-    check_weights(chosen, weights, recipe)
+    check_weights(model, chosen, weights, recipe)
 
     for layer, reason in reasons.items():
         if reason is None:
@@ -67,7 +68,7 @@ def _to_fp8(layer: Any, recipe: Recipe) -> None:
         original: type = type(layer)
         change_class(layer, _fp8_class(original))
     vars(layer).pop("_fp8_skipped", None)
-    layer.recipe = recipe
+    layer._take_recipe(recipe)
 
 
 def _to_high_precision(layer: Any, reason: str) -> None:

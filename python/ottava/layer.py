@@ -9,6 +9,7 @@ from typing_extensions import Self
 
 from ottava import delayed
 from ottava.recipe import Recipe, as_recipe
+from ottava.weights.modes import refit
 from ottava.weights.owners import moving_weights
 
 # Rows, for each weight: input, weight, output gradient. Columns: see include/ottava/history.h.
@@ -44,6 +45,13 @@ class Float8Layer(nn.Module):
     @recipe.setter
     def recipe(self, recipe: str | Recipe) -> None:
         recipe = as_recipe(recipe)
+        for name in self.weight_names:
+            if (weight := self._parameters.get(name)) is not None:
+                refit(weight, recipe, self.is_transposed)
+        self._take_recipe(recipe)
+
+    def _take_recipe(self, recipe: Recipe) -> None:
+        """Leaves the weights as they are held, for convert to change them once."""
         if vars(self).get("_recipe") == recipe:
             return
         self._recipe = recipe

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.utils._pytree import tree_map_only
 
+from ottava._aliasing import guard_data_assignment
 from ottava._ops import FLOAT_DTYPES, ops
 from ottava.weights.writes import awaited, written_tensors
 
@@ -37,6 +38,7 @@ class ScaledGradient(Tensor):
         dtype: torch.dtype,
         whole: Tensor | None = None,
     ) -> "ScaledGradient":
+        guard_data_assignment()
         self = Tensor._make_wrapper_subclass(
             cls,
             payload.shape,

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 
+from ottava._aliasing import guard_data_assignment
+
 aten = torch.ops.aten
 
 CANNOT_ACCUMULATE = (
@@ -35,6 +37,7 @@ class SpentGradient(Tensor):
 
     @staticmethod
     def __new__(cls: type["SpentGradient"], like: Tensor, squared_norm: Tensor) -> "SpentGradient":
+        guard_data_assignment()
         with torch.inference_mode(False):
             self = Tensor._make_wrapper_subclass(
                 cls, like.shape, (0,) * like.dim(), dtype=like.dtype, device=like.device

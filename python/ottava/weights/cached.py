@@ -16,7 +16,7 @@ from ottava.weights.store import Layout, Operand, Store, is_traced
 _refresh = ops.refresh_form.default
 
 _LEDGER_BYTES = 24  # see include/ottava/cache.h
-_LOAN = 1 << 62  # taken off the clock while others can write to the values
+_LOAN = -1 << 63  # the clock's sign bit, set while others can write to the values
 _OWN_REFERENCES = 2  # to a storage: the tensor's, and the Python object's that is asked
 
 
@@ -75,7 +75,7 @@ class Cached(Store):
         """One int64 that every write raises. It is negative while the values are on loan."""
         if self.on_loan and not self.is_lent() and _runs_once(self.device):
             self.on_loan = False
-            self._clock.add_(_LOAN + 1)
+            self._clock.add_(1).bitwise_and_(~_LOAN)  # no worse if two threads do it
         return self._clock
 
     form = property(lambda self: self._slot(False)[0])
@@ -106,7 +106,7 @@ class Cached(Store):
         """Distrusts the forms until nothing else refers to the values' memory."""
         if not self.on_loan:
             self.on_loan = True
-            self._clock.sub_(_LOAN)
+            self._clock.bitwise_or_(_LOAN)
 
     def operand(self, transposed: bool) -> Operand:
         # Products on the earlier values may be scheduled later, so their form must survive.

@@ -136,27 +136,28 @@ def _from_packed(func: OpOverload, weight: "Float8Weight", args: Any, kwargs: An
     store = weight.store
     if not isinstance(store, Packed) or not weight.is_whole or is_traced(store.codes):
         return None
-    converting = isinstance(weight, nn.Parameter) and not torch.is_grad_enabled()
+    sharding = isinstance(weight, nn.Parameter) and not torch.is_grad_enabled()
     dtype, device = kwargs.get("dtype") or weight.dtype, kwargs.get("device") or weight.device
     if func is aten._to_copy.default and dtype in FLOAT_DTYPES:
-        if converting or (dtype == weight.dtype and device != weight.device):
+        if store.is_moving or (dtype == weight.dtype and device != weight.device):
             with torch.inference_mode(False):
                 return _new(weight, store.copied(lambda part: part.to(device, copy=True)), dtype)
-    elif converting and func is aten.empty_like.default:
-        if kwargs.get("device") and not kwargs.get("dtype"):  # to_empty
-            return _new(weight, store.zeros_on(device), dtype)
-    elif converting and func is aten.new_zeros.default and dtype in FLOAT_DTYPES:
+    elif store.is_moving and func is aten.empty_like.default:  # to_empty
+        return _new(weight, store.zeros_on(device), dtype)
+    elif sharding and func is aten.new_zeros.default and dtype in FLOAT_DTYPES:
         zeros = func(store.codes, *args, **kwargs | {"dtype": dtype})
         return _new(weight, Unpacked(store.layout.for_tensor(zeros), zeros), dtype)
     return None
 
 
 def _flattened(kind: type["Float8Weight"], tensors: list[Tensor]) -> Tensor | None:
-    """`cat` of flat tensors, if their dtype is too narrow for the packed weights among them."""
+    """DDP's `cat` of flat, detached tensors, if their dtype is too narrow for the packed ones."""
     packed = [t for t in tensors if isinstance(t, kind) and t.store.mode == Packed.mode]
     if not packed or any(t.ndim != 1 or t.dtype != packed[0].dtype for t in tensors):
         return None
     if packed[0].dtype.itemsize >= 4 or torch.compiler.is_compiling():
+        return None
+    if any(isinstance(t._base, nn.Parameter) for t in tensors):  # as in parameters_to_vector
         return None
     values = torch.cat([t.exact() if isinstance(t, kind) else t for t in tensors])
     layout = packed[0].store.layout.for_tensor(values)

@@ -11,6 +11,8 @@ from ottava.weights.tensor import STORES, Float8Weight, wrap
 
 MODES = ("plain", *STORES)
 
+_SHARED = "_fp8_shared"  # an attribute of a Parameter; see `share`
+
 
 def mode_of(weight: Tensor) -> str:
     """One of `MODES`; for a DTensor, that of its shard."""
@@ -42,11 +44,29 @@ def check_holdable(weight: Tensor, mode: str, name: str = "this weight") -> None
         )
 
 
+def share(weight: Tensor) -> None:
+    """Notes a reader in high precision, such as a tied embedding, which needs more than codes."""
+    vars(weight)[_SHARED] = True
+
+
 def hold(weight: Tensor, mode: str, recipe: Recipe, transposed: bool = False) -> None:
     """Puts a Parameter in one of `MODES`, in place. `transposed` says that it is [in, out].
 
-    A frozen weight is packed without its remainder, also if it was packed before.
+    A frozen weight is packed without its remainder, also if it was packed before, unless shared.
     """
+    codes_suffice = not weight.requires_grad and _SHARED not in vars(weight)
+    _hold(weight, mode, recipe, transposed, one_byte=codes_suffice)
+
+
+def refit(weight: Tensor, recipe: Recipe, transposed: bool) -> None:
+    """Holds a weight for another recipe, in the mode and the bytes that it has."""
+    if isinstance(weight, Float8Weight) and isinstance(weight, nn.Parameter):
+        store = weight.store
+        one_byte = isinstance(store, Packed) and not store.has_remainder
+        _hold(weight, store.mode, recipe, transposed, one_byte)
+
+
+def _hold(weight: Tensor, mode: str, recipe: Recipe, transposed: bool, one_byte: bool) -> None:
     check_mode(mode, recipe)
     check_holdable(weight, mode)
     with torch.inference_mode(False):
@@ -56,10 +76,10 @@ def hold(weight: Tensor, mode: str, recipe: Recipe, transposed: bool = False) ->
         elif not _is_held(weight, mode, recipe, transposed):
             become(weight, wrap(weight, mode, recipe.text, transposed))
     if isinstance(weight, Float8Weight) and isinstance(weight.store, Packed):
-        if weight.requires_grad:
-            weight.store.need_remainder()
-        else:
+        if one_byte:
             weight.store.drop_remainder()
+        else:
+            weight.store.need_remainder()
 
 
 def _is_held(weight: Tensor, mode: str, recipe: Recipe, transposed: bool) -> bool:
@@ -78,13 +98,17 @@ def become(weight: Any, other: Any) -> None:
     attributes = weight.attributes() if isinstance(weight, Float8Weight) else dict(vars(weight))
     attributes.pop("_is_param", None)
     other = nn.Parameter(other, weight.requires_grad)
+    if weight.grad_dtype != weight.dtype:
+        other.grad_dtype = weight.grad_dtype
     other.grad = weight.grad
-    if weight._use_count() > 1 and weight.requires_grad:
-        node = torch.autograd.graph.get_gradient_edge(weight).node
+    torch.clear_autocast_cache()  # its weak references would forbid the swap
+    in_graph = weight._use_count() > 1 and weight.requires_grad
+    node = torch.autograd.graph.get_gradient_edge(weight).node if in_graph else None
+    torch._C._swap_tensor_impl(weight, other)  # first, as the one step that can fail
+    if node is not None:
         node.register_prehook(_refuse_old_graph)
     weight.__class__, other.__class__ = type(other), type(weight)
     weight.__dict__, other.__dict__ = attributes | vars(other), vars(weight)
-    torch._C._swap_tensor_impl(weight, other)
     # Hooks belong to the Python object, and assigning them tells the new contents.
     for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
         if getattr(weight, hooks):

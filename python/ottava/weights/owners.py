@@ -59,7 +59,12 @@ def moving_weights(module: nn.Module, function: Callable[[Tensor], Tensor]) -> I
 
 @torch.no_grad()
 def _move(weight: Float8Weight, function: Callable[[Tensor], Tensor]) -> None:
-    moved = function(weight)
+    store = weight.store
+    store.is_moving = True
+    try:
+        moved = function(weight)
+    finally:
+        store.is_moving = False
     gradient = None if weight.grad is None else function(weight.grad)
     if moved is not weight:
         weight.grad = None

@@ -63,6 +63,7 @@ class Store(ABC):
     parts: ClassVar[tuple[str, ...]]  # the attributes that torch.compile sees, all tensors
 
     layout: Layout
+    is_moving = False  # whether its module is converting it, as in `module.to(...)`
 
     @classmethod
     @abstractmethod

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import _foreach_supported_types
 
+from ottava._aliasing import guard_data_assignment
 from ottava.weights import dispatch
 from ottava.weights.cached import Cached
 from ottava.weights.packed import Packed
@@ -26,12 +27,14 @@ class Float8Weight(Tensor):
 
     store: Store
     is_whole: bool  # whether it is the store's tensor itself, and no other view of it
+    lacks_memory = True
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(
         cls, store: Store, dtype: torch.dtype, view: Geometry | None = None, inference: bool = False
     ) -> "Float8Weight":
+        guard_data_assignment()
         sizes, strides, offset = view or (store.layout.shape, None, None)
         with torch.inference_mode(inference):
             self: Float8Weight = Tensor._make_wrapper_subclass(
@@ -212,20 +215,5 @@ def _unpickle(version: int, *state: Any) -> Float8Weight:
     return weight
 
 
-def _can_take_data(tensor: Tensor, data: Tensor) -> Any:
-    """Asked by `tensor.data = data`, which would leave an ordinary tensor pointing at nothing."""
-    if getattr(data, "lacks_memory", False) and type(tensor) is not type(data):  # a held gradient
-        return False
-    if isinstance(data, Float8Weight) and not isinstance(tensor, Float8Weight):
-        raise RuntimeError(
-            f"an ordinary tensor cannot share a {data.store.mode} weight's memory: "
-            "assign a clone() of it to .data, or use copy_()"
-        )
-    return dispatch.aten._has_compatible_shallow_copy_type.default.decompose(tensor, data)
-
-
-# Only tensor subclasses have this dispatch key, and it comes before the one that would say yes.
-_aten = torch.library.Library("aten", "IMPL")
-_aten.impl("_has_compatible_shallow_copy_type", _can_take_data, "PythonTLSSnapshot")
 torch.serialization.add_safe_globals([_unpickle])
 _foreach_supported_types.append(Float8Weight)

@@ -116,6 +116,6 @@ def test_summary_counts_the_forms_and_another_mode_frees_them(device):
     y.sum().backward()
     held.append(ottava.summary(layer).layers[0].bytes)
     assert "misses" in str(ottava.summary(layer))
-    held.append(ottava.summary(ottava.convert(layer)).layers[0].bytes)
+    held.append(ottava.summary(ottava.convert(layer, weights="plain")).layers[0].bytes)
     assert held == [4 * 4096, 5 * 4096 + 4, 6 * 4096 + 8, 4 * 4096]
     assert type(layer.weight) is nn.Parameter
