@@ -57,14 +57,26 @@ class PackedCodec {
   }
 
   OTTAVA_INLINE static float decode(PackedPair pair) {
-    const float coarse = F::decode(pair.code);
-    const uint32_t magnitude = magnitude_bits(coarse);
-    // Under a power of two, the gap is that of the binade below.
-    const uint32_t inside = larger(magnitude, kLowestBinade + 1) - (pair.remainder < 0 ? 1 : 0);
-    const float step = float_of((inside & kInfinityBits) - ((23 - dropped_bits(inside)) << 23));
-    const bool tie_above = kTiesToEven && pair.remainder == kHole && (pair.code & 1) == 0;
-    const auto steps = static_cast<float>(pair.remainder + (tie_above ? 1 : 0));
-    return float_of(bits_of(float_of(magnitude) + steps * step) ^ (bits_of(coarse) & kSignBit));
+    if constexpr (kTapered) {
+      const float coarse = F::decode(pair.code);
+      const uint32_t magnitude = magnitude_bits(coarse);
+      // Under a power of two, the gap is that of the binade below.
+      const uint32_t inside = larger(magnitude, kLowestBinade + 1) - (pair.remainder < 0 ? 1 : 0);
+      const float step = float_of((inside & kInfinityBits) - ((23 - dropped_bits(inside)) << 23));
+      const float fine = float_of(magnitude) + static_cast<float>(pair.remainder) * step;
+      return float_of(bits_of(fine) ^ (bits_of(coarse) & kSignBit));
+    } else {
+      // Code and remainder add up to the code of a float with eight more bits of mantissa.
+      using Fine = MiniFloat<7 - F::kMantissaBits, F::kMantissaBits + 8>;
+      const uint32_t body = pair.code & 0x7F;
+      const uint32_t steps = (body << 8) + pair.remainder;
+      const uint32_t untied = steps + ((steps & 0x1FF) == kHole ? 1 : 0);
+      const uint32_t infinity = F::non_finite_code(kInfinityBits);
+      const uint32_t special = body == infinity ? bits_of(F::decode(infinity)) : kNanBits;
+      const uint32_t magnitude =
+          body < infinity ? bits_of(Fine::decode_magnitude(untied)) : special;
+      return float_of(magnitude | ((pair.code << 24) & kSignBit));
+    }
   }
 
  private:

@@ -2,11 +2,13 @@
 //
 // A block's scale depends on all its new values, so a write takes two passes over the same values
 // and noise. The first only finds the scales. The second rounds, once, and stores.
+// The first has little to do: a run that holds whole blocks finds their scales as it stores, and
+// most runs of a large block are too far under its largest value to matter.
 #pragma once
 
 #include <atomic>
 
-#include "ottava/optim/run.h"
+#include "ottava/optim/reach.h"
 #include "ottava/packed.h"
 
 namespace ottava::optim {
@@ -15,6 +17,7 @@ enum class PackedPass : uint8_t { kMeasure, kStore };
 
 struct PackedParameter {
   static constexpr const char* kUpdateJob = "update packed parameters";
+  static constexpr bool kSkipsRehearsals = true;
 
   Packed weight;
   /// For writing: a word for each block, row by row, zero at first. Measuring leaves the new
@@ -37,15 +40,45 @@ struct PackedParameter {
     const Bytes<Lanes> remainders =
         weight.remainder == nullptr ? Bytes<Lanes>{}
                                     : Lanes::read(weight.remainder + extent.first, extent.count);
+    const bool replacing = pass == PackedPass::kStore && !holds_whole_blocks<Lanes>();
     spread<Lanes>(extent, start, values, [&](const Piece& piece) {
-      return pass == PackedPass::kStore ? float_of((*word(piece) & 0xFF) << 23) : scale(piece);
+      return replacing ? float_of((*word(piece) & 0xFF) << 23) : scale(piece);
     });
-    with_codec([&]<class Codec>(Codec) {
+    with_codec([&]<class Codec>(Codec) OTTAVA_INLINE_LAMBDA {
       OTTAVA_EACH_LANE
       for (int i = 0; i < Lanes::kCount; ++i) {
         values[i] *= Codec::decode({codes[i], static_cast<int8_t>(remainders[i])});
       }
     });
+  }
+
+  /// Whether each run finds its own scales, which leaves nothing to measure first.
+  template <class Lanes>
+  [[nodiscard]] OTTAVA_INLINE bool holds_whole_blocks() const {
+    return Lanes::kCount % kMxBlock == 0 && weight.operand.block.rows == 1 &&
+           weight.operand.block.cols == kMxBlock && weight.operand.codes.cols % kMxBlock == 0;
+  }
+
+  /// Whether no update of this run could raise a scale above what has been measured so far.
+  template <class S, class Lanes>
+  [[nodiscard]] OTTAVA_INLINE bool can_skip(const Slot& slot, const Coefficients& with,
+                                            Extent extent) const {
+    if (holds_whole_blocks<Lanes>()) return true;
+    if (weight.operand.format != Format::kE4M3) return false;
+    using Codec = PackedCodec<E4M3>;
+    const Place start = place_of(extent);
+    const Bytes<Lanes> codes = read_codes<Lanes>(extent, start);
+    uint8_t top = 0;
+    OTTAVA_EACH_LANE
+    for (int i = 0; i < Lanes::kCount; ++i) top = larger<uint8_t>(top, codes[i] & 0x7F);
+    const float kept = Codec::decode({top, INT8_MAX}) * fabsf(with.weight_decay);
+    const float step = largest_step<S, Lanes>(slot, with, extent);
+    bool skip = true;
+    for_each_piece(extent, start, [&](const Piece& piece) {
+      const float reach = (kept * scale(piece) + step) * kRoundingMargin;
+      skip = skip && bits_of(Codec::scale(bits_of(reach))) >> 23 <= peek(word(piece)) >> 8;
+    });
+    return skip;
   }
 
   template <class Lanes>
@@ -60,20 +93,25 @@ struct PackedParameter {
   template <class Lanes>
   OTTAVA_INLINE void round_and_store(Extent extent, const Floats<Lanes>& values,
                                      const Seeds<Lanes>& noises) const {
-    if (pass == PackedPass::kMeasure) return measure<Lanes>(extent, values, noises);
     const Place start = place_of(extent);
     Floats<Lanes> multipliers;
-    spread<Lanes>(extent, start, multipliers, [&](const Piece& piece) {
-      const uint32_t both = *word(piece);
-      const uint32_t bits = both >> 8 << 23;
-      if (piece.starts_block && both >> 8 != (both & 0xFF)) {
-        weight.operand.scales.store(piece.block_row, piece.block_col, float_of(bits));
-      }
-      return float_of(2 * power_of_two_bits(0) - bits);
-    });
+    if (pass == PackedPass::kMeasure) {
+      return measure<Lanes>(extent, start, values, noises,
+                            [&](const Piece& piece, uint32_t both) { raise(word(piece), both); });
+    }
+    if (holds_whole_blocks<Lanes>()) {
+      if (extent.count < Lanes::kCount) multipliers = {};
+      measure<Lanes>(extent, start, values, noises,
+                     [&](const Piece& piece, uint32_t both) OTTAVA_INLINE_LAMBDA {
+                       fill<Lanes>(piece, multipliers, rescale(piece, both));
+                     });
+    } else {
+      spread<Lanes>(extent, start, multipliers,
+                    [&](const Piece& piece) { return rescale(piece, *word(piece)); });
+    }
     Bytes<Lanes> codes;
     Bytes<Lanes> remainders;
-    with_codec([&]<class Codec>(Codec) {
+    with_codec([&]<class Codec>(Codec) OTTAVA_INLINE_LAMBDA {
       OTTAVA_EACH_LANE
       for (int i = 0; i < Lanes::kCount; ++i) {
         const PackedPair pair = Codec::encode(values[i], multipliers[i], noises[i]);
@@ -86,6 +124,9 @@ struct PackedParameter {
   }
 
  private:
+  static constexpr int kMxBlock = 32;
+  static constexpr float kRoundingMargin = 1.01F;
+
   template <class Lanes>
   using Bytes = Run<uint8_t, Lanes::kCount>;
 
@@ -162,6 +203,9 @@ struct PackedParameter {
       for (int i = 0; i < Lanes::kCount; ++i) {
         if (i >= piece.begin && i < piece.end) body(i);
       }
+    } else if (piece.end - piece.begin == kMxBlock) {  // a known length needs no loop for the rest
+      OTTAVA_EACH_LANE
+      for (int i = 0; i < kMxBlock; ++i) body(piece.begin + i);
     } else {
       for (int i = piece.begin; i < piece.end; ++i) body(i);
     }
@@ -172,27 +216,50 @@ struct PackedParameter {
   OTTAVA_INLINE void spread(Extent extent, Place start, Floats<Lanes>& lanes,
                             const Value& value_of) const {
     if (kInRegisters<Lanes> || extent.count < Lanes::kCount) lanes = {};
-    for_each_piece(extent, start, [&](const Piece& piece) {
-      const float value = value_of(piece);
-      for_each_lane<Lanes>(piece, [&](int i) { lanes[i] = value; });
+    for_each_piece(extent, start, [&](const Piece& piece) OTTAVA_INLINE_LAMBDA {
+      fill<Lanes>(piece, lanes, value_of(piece));
     });
   }
 
   template <class Lanes>
-  OTTAVA_INLINE void measure(Extent extent, const Floats<Lanes>& values,
-                             const Seeds<Lanes>& noises) const {
-    with_codec([&]<class Codec>(Codec) {
+  OTTAVA_INLINE static void fill(const Piece& piece, Floats<Lanes>& lanes, float value) {
+    for_each_lane<Lanes>(piece, [&](int i) { lanes[i] = value; });
+  }
+
+  /// Calls `body(piece, both)` with the word of `exponents` that each piece alone would give.
+  template <class Lanes, class Body>
+  OTTAVA_INLINE void measure(Extent extent, Place start, const Floats<Lanes>& values,
+                             const Seeds<Lanes>& noises, const Body& body) const {
+    with_codec([&]<class Codec>(Codec) OTTAVA_INLINE_LAMBDA {
       Run<uint32_t, Lanes::kCount> magnitudes;
       OTTAVA_EACH_LANE
       for (int i = 0; i < Lanes::kCount; ++i) {
         magnitudes[i] = Codec::rounded_magnitude(values[i], noises[i]);
       }
-      for_each_piece(extent, place_of(extent), [&](const Piece& piece) {
+      for_each_piece(extent, start, [&](const Piece& piece) OTTAVA_INLINE_LAMBDA {
         uint32_t amax = 0;
         for_each_lane<Lanes>(piece, [&](int i) { amax = larger(amax, magnitudes[i]); });
-        raise(word(piece), bits_of(Codec::scale(amax)) >> 23 << 8 | bits_of(scale(piece)) >> 23);
+        body(piece, bits_of(Codec::scale(amax)) >> 23 << 8 | bits_of(scale(piece)) >> 23);
       });
     });
+  }
+
+  /// Gives a block its new scale, and returns the reciprocal.
+  OTTAVA_INLINE float rescale(const Piece& piece, uint32_t both) const {
+    const uint32_t bits = both >> 8 << 23;
+    if (piece.starts_block && both >> 8 != (both & 0xFF)) {
+      weight.operand.scales.store(piece.block_row, piece.block_col, float_of(bits));
+    }
+    return float_of(2 * power_of_two_bits(0) - bits);
+  }
+
+  /// A word that other threads may be raising.
+  OTTAVA_INLINE static uint32_t peek(uint32_t* word) {
+#if defined(__CUDA_ARCH__)
+    return __ldcg(word);
+#else
+    return std::atomic_ref<uint32_t>(*word).load(std::memory_order_relaxed);
+#endif
   }
 
   /// Most pieces find their block's word high enough, and so never write.

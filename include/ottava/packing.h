@@ -17,6 +17,7 @@ struct PackJob {
 
   template <class Lanes>
   OTTAVA_INLINE void run(int64_t first) const {
+    if (out.pass == optim::PackedPass::kMeasure && out.holds_whole_blocks<Lanes>()) return;
     const auto extent = optim::Extent::at<Lanes>(first, count());
     optim::Floats<Lanes> loaded;
     values.load<Lanes>(extent, loaded);

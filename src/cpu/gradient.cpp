@@ -35,7 +35,7 @@ OTTAVA_INLINE float sum_squares(const optim::Gradient& gradient, int64_t begin, 
 
 OTTAVA_INLINE double tile_squares(const optim::Gradient& gradient, int64_t begin) {
   return gradient.scaled_squares(
-      [&](float factor) { return sum_squares(gradient, begin, factor); });
+      [&](float factor) OTTAVA_INLINE_LAMBDA { return sum_squares(gradient, begin, factor); });
 }
 
 void squared_norm(const Context& context, const optim::SquaredNormJob& job) {

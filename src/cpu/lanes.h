@@ -10,6 +10,8 @@
 
 namespace ottava::cpu {
 
+inline constexpr size_t kCacheLine = 64;
+
 /// One run is whole blocks, and the compiler turns loops over it into vector instructions.
 template <int Count>
 struct Lanes {
@@ -20,6 +22,9 @@ struct Lanes {
     optim::Run<T, Count> run;
     if (count == Count) {
       std::memcpy(run.values, from, sizeof(run.values));
+      // The next run arrives while this one is worked on.
+      const auto* next = reinterpret_cast<const std::byte*>(from + Count);
+      for (size_t at = 0; at < sizeof(run.values); at += kCacheLine) __builtin_prefetch(next + at);
     } else {
       run = {};
       std::copy_n(from, count, run.values);

@@ -8,7 +8,7 @@ namespace {
 constexpr int kThreads = 256;
 
 template <class Job>
-__global__ void __launch_bounds__(kThreads) run_kernel(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(kThreads, 2) run_kernel(const __grid_constant__ Job job) {
   if (grid_thread() * kRunLength >= job.count()) return;
   job.template run<Lanes<kRunLength>>(grid_thread() * kRunLength);
 }

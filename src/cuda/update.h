@@ -11,10 +11,8 @@ inline constexpr int kUpdateThreads = 128;
 inline constexpr int64_t kUpdateTile = kUpdateThreads * kRunLength;
 
 /// The most blocks on a multiprocessor that leave a thread enough registers not to spill.
-template <class S, class Parameter>
-inline constexpr int kUpdateBlocks = 2;
 template <class S>
-inline constexpr int kUpdateBlocks<S, optim::Dense> = std::is_same_v<S, optim::HiF8States> ? 3 : 4;
+inline constexpr int kUpdateBlocks = std::is_same_v<S, optim::HiF8States> ? 3 : 4;
 
 template <class Parameter>
 using UpdateList = TensorList<optim::Update<Parameter>>;
@@ -29,7 +27,7 @@ __global__ void __launch_bounds__(kUpdateThreads)
 }
 
 template <class S, class Parameter>
-__global__ void __launch_bounds__(kUpdateThreads, kUpdateBlocks<S, Parameter>)
+__global__ void __launch_bounds__(kUpdateThreads, kUpdateBlocks<S>)
     update_kernel(const UpdateList<Parameter> list, const optim::Coefficients* coefficients,
                   const optim::Verdict* verdict) {
   if (verdict->skip != 0.0F) return;

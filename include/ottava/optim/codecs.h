@@ -29,6 +29,7 @@ class ScaledCodec {
  public:
   using Scale = ScaleType;
   static constexpr bool kNeedsLowest = false;
+  static constexpr float kTop = F::kValueTarget;  ///< the largest value under a scale of one
 
   OTTAVA_INLINE static Scale fit(uint32_t top, uint32_t /*lowest*/) {
     // With a floor under the scale, an idle block decays to exact zeros and not to slow subnormals.

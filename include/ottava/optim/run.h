@@ -24,6 +24,14 @@
 #define OTTAVA_EACH_LANE _Pragma("GCC unroll 1")
 #endif
 
+// For a large lambda in an OTTAVA_INLINE function. The CPU back end's flattening can miss one, and
+// it then runs without the wide instructions.
+#if defined(__CUDACC__)
+#define OTTAVA_INLINE_LAMBDA
+#else
+#define OTTAVA_INLINE_LAMBDA __attribute__((always_inline))
+#endif
+
 namespace ottava::optim {
 
 template <class T, int Count>

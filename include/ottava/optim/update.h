@@ -99,6 +99,9 @@ OTTAVA_INLINE void update_run(const Update<Parameter>& update, const Coefficient
                               int64_t first) {
   const Slot& slot = update.slot;
   const Extent extent = Extent::at<Lanes>(first, slot.gradient.count);
+  if constexpr (requires { Parameter::kSkipsRehearsals; }) {
+    if (with.rehearsal && update.parameter.template can_skip<S, Lanes>(slot, with, extent)) return;
+  }
   const MomentRun<S, Lanes> stored(slot.moments, {slot.gradient.count, with.amsgrad}, extent);
   slot.gradient.values.prefetch<Lanes>(extent);
   update.parameter.template prefetch<Lanes>(extent);
@@ -133,15 +136,18 @@ OTTAVA_INLINE void update_run(const Update<Parameter>& update, const Coefficient
     if (!with.rehearsal) stored.store_peak(peak, seeds);
   }
 
+  Floats<Lanes> steps;
+  OTTAVA_EACH_LANE
+  for (int i = 0; i < Lanes::kCount; ++i) {
+    steps[i] = with.step_size * mean[i] / (root[i] * with.root_correction + with.eps);
+  }
+  if (!with.rehearsal) stored.store(mean, second, seeds);  // which frees their registers
+
   Floats<Lanes> weights;
   update.parameter.template load<Lanes>(extent, weights);
   OTTAVA_EACH_LANE
-  for (int i = 0; i < Lanes::kCount; ++i) {
-    const float divisor = root[i] * with.root_correction + with.eps;
-    weights[i] = weights[i] * with.weight_decay - with.step_size * mean[i] / divisor;
-  }
+  for (int i = 0; i < Lanes::kCount; ++i) weights[i] = weights[i] * with.weight_decay - steps[i];
   update.parameter.template store<Lanes>(extent, weights, seeds);
-  if (!with.rehearsal) stored.store(mean, second, seeds);
 }
 
 }  // namespace ottava::optim

@@ -119,3 +119,24 @@ def test_a_packed_run_resumes_bit_for_bit(device, recipe, optimizer):
     for run in (first, second):
         train(*run, range(10, 20))
     assert_identical(first[0].state_dict(), second[0].state_dict())
+
+
+@pytest.mark.parametrize("states", STATES)
+@pytest.mark.parametrize("betas", [(0.9, 0.999), (0.99, 0.5), (0.0, 0.0)])
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "mxfp8"])
+def test_no_step_outruns_the_scale(device, recipe, betas, states):
+    """The scale is found from few elements; one that moves furthest from far below must count."""
+    layer = nn.Linear(2048, 2, False, device)
+    nn.init.zeros_(layer.weight)[:, 0].data.fill_(1)
+    weight = ottava.convert(layer, recipe, weights="packed").weight
+    twin = nn.Parameter(weight.detach().clone())
+    optimizers = [AdamW([each], 1e-6, betas, states=states) for each in (weight, twin)]
+    # Under a small beta2 the last step lives on momentum; else on a gradient after a calm.
+    for size, lr in [(1e-3, 1e-6)] * 8 + [(1.0, 1e-6 if betas[1] == 0.5 else 2.0)] + [(0, 2.0)] * 6:
+        twin.data.copy_(weight)
+        weight.grad = twin.grad = torch.zeros_like(twin)
+        twin.grad[1, 2000] = size
+        for optimizer in optimizers:
+            optimizer.param_groups[0]["lr"] = lr
+            optimizer.step()
+        assert (weight - twin).abs().max() <= twin.abs().max() * 2**-10
