@@ -47,11 +47,11 @@ def hold_weights(
             for weight in module.parameters(recurse=False):
                 if id(weight) in chosen:
                     _guard(module, weight)
-    for weight, transposed in chosen.values():
+    for each, transposed in chosen.values():
         if mode is None:
-            refit(weight, recipe, transposed)
+            refit(each, recipe, transposed)
         else:
-            hold(weight, mode, recipe, transposed)
+            hold(each, mode, recipe, transposed)
     used = _weights_of(model.modules())
     for module in model.modules():
         if "_fp8_skipped" in vars(module):
