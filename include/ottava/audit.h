@@ -92,9 +92,10 @@ class Audit final : public Observer {
  public:
   /// `recipe` is the layer's own, before `resolve`; with it, folding is measured on any device.
   /// `tolerance` bounds a product's relative error against the baseline. Unless that replaces it,
-  /// the bound against kDecoded is what rounding explains.
+  /// the bound against kDecoded is what rounding explains. With `shares_amaxes`, a cast's basis may
+  /// also cover other ranks' values, and so need only reach the amax of these.
   explicit Audit(Baseline baseline = Baseline::kDecoded, const Recipe& recipe = {},
-                 std::optional<double> tolerance = {});
+                 std::optional<double> tolerance = {}, bool shares_amaxes = false);
   ~Audit() override;
 
   void cast(const Context& context, const CastCall& call, const Work& work) override;
@@ -115,6 +116,7 @@ class Audit final : public Observer {
   Baseline baseline_;
   Recipe recipe_;
   std::optional<double> tolerance_;
+  bool shares_amaxes_;
   bool keeps_samples_;
   std::unique_ptr<audit::Samples> samples_;
   mutable std::mutex mutex_;

@@ -40,6 +40,16 @@ std::array<Values, 2> fetch_bases(const Context& context, const CastCall& call) 
   return {};
 }
 
+// An amax that came with a cast is another kernel's result, so it is not taken on trust.
+Values sound_basis(const Values& input, const CastSpec& spec, Values basis, bool is_shared) {
+  if (!basis || !spec.scaling.needs_amax() || spec.scaling.rule == ScaleRule::kDelayed)
+    return basis;
+  Values amaxes = audit::block_amaxes(input, spec.block);
+  if (is_shared)
+    std::ranges::transform(amaxes.data, basis.data, amaxes.data.begin(), std::ranges::max);
+  return amaxes;
+}
+
 std::string find_wrong_byproduct(const Context& context, const CastOptions& options,
                                  const Values& input, float amax_before) {
   if (options.amax != nullptr && options.skip == nullptr) {
@@ -84,7 +94,8 @@ double rounding_tolerance(const Context& context, const ProductCall& call) {
 
 bool exceeds_rounding(const audit::Deviation& deviation, double tolerance, DType dtype) {
   const double signal = larger(deviation.energy.signal, deviation.uncancelled_signal);
-  const double underflow = audit::smallest_value(dtype) * std::sqrt(deviation.elements);
+  const double underflow =
+      audit::smallest_value(dtype) * std::sqrt(deviation.elements) + deviation.flushing;
   return !(std::sqrt(deviation.energy.noise) <= tolerance * std::sqrt(signal) + underflow);
 }
 
@@ -133,10 +144,12 @@ OperandFindings& OperandFindings::operator+=(const OperandFindings& other) {
   return *this;
 }
 
-Audit::Audit(Baseline baseline, const Recipe& recipe, std::optional<double> tolerance)
+Audit::Audit(Baseline baseline, const Recipe& recipe, std::optional<double> tolerance,
+             bool shares_amaxes)
     : baseline_(baseline),
       recipe_(recipe),
       tolerance_(tolerance),
+      shares_amaxes_(shares_amaxes),
       keeps_samples_(baseline == Baseline::kUnquantised || folding_of(recipe, kInput) ||
                      folding_of(recipe, kWeight) || folding_of(recipe, kGradOutput)),
       samples_(std::make_unique<audit::Samples>()) {
@@ -167,13 +180,15 @@ void Audit::cast(const Context& context, const CastCall& call, const Work& work)
     if (!out) continue;
     if (transposed) input = audit::transposed(context, input);
     const Encoded actual = fetch(context, out);
-    const std::string fault = audit::find_difference(
-        actual, audit::reference_cast(context, input, call.spec, bases[transposed ? 1 : 0]));
+    const Values basis = sound_basis(input, call.spec, bases[transposed ? 1 : 0], shares_amaxes_);
+    const Values values = audit::decoded(context, actual);
+    std::string fault =
+        audit::find_difference(actual, audit::reference_cast(context, input, call.spec, basis));
+    if (fault.empty()) fault = audit::find_non_finite(values);  // rounded up past fp32's range
     if (!fault.empty()) {
       return fail(layer, "the cast of " + name + (transposed ? ", transposed" : ""), fault);
     }
 
-    const Values values = audit::decoded(context, actual);
     OperandFindings found = audit::measure_cast(context, input, call.spec, actual, values);
     Sample sample;
     if (folding) {

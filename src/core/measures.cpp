@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <sstream>
 
 namespace ottava::audit {
@@ -164,6 +165,13 @@ Deviation measure_product(const Context& context, const Terms& terms, const Valu
   const std::vector<double> a = column_energies(terms.a);
   const std::vector<double> b = column_energies(terms.b);
   for (size_t k = 0; k < a.size(); ++k) result.uncancelled_signal += a[k] * b[k];
+  const auto depth = static_cast<double>(a.size());
+  const auto against = [&](const std::vector<double>& energies, int64_t other_rows) {
+    return std::sqrt(depth * std::reduce(energies.begin(), energies.end()) *
+                     static_cast<double>(other_rows));
+  };
+  result.flushing = smallest_value(DType::kF32) * (against(a, out.cols) + against(b, out.rows) +
+                                                   depth * std::sqrt(result.elements));
 
   Indices rows = every(out.rows);
   const int64_t exact = larger(kExactMultiplications / std::ssize(terms.b.data), kFewestExactRows);

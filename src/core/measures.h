@@ -37,6 +37,8 @@ struct Deviation {
   /// The signal that the product has if its terms' signs are random. Rounding errors follow
   /// this, however much the terms cancel.
   double uncancelled_signal = 0.0;
+  /// The most, by norm, that a device errs by taking subnormal operands and terms for zero.
+  double flushing = 0.0;
   int64_t elements = 0;
 };
 

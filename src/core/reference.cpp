@@ -25,18 +25,6 @@ double dot(const A* a, const B* b, int64_t count) {
   return sum;
 }
 
-Values block_amaxes(const Values& input, Block block) {
-  Values amaxes(Block::count(block.rows, input.rows), Block::count(block.cols, input.cols));
-  const Indices across = block_indices(block.cols, input.cols);
-  for (int64_t row = 0; row < input.rows; ++row) {
-    float* line = &amaxes(Block::index(block.rows, row), 0);
-    for (int64_t col = 0; col < input.cols; ++col) {
-      line[across[col]] = larger(line[across[col]], std::abs(input(row, col)));
-    }
-  }
-  return amaxes;
-}
-
 }  // namespace
 
 Values fetch(const Context& context, const Matrix& matrix) {
@@ -81,6 +69,18 @@ Indices block_indices(int64_t extent, int64_t size) {
     indices[position] = Block::index(extent, position);
   }
   return indices;
+}
+
+Values block_amaxes(const Values& input, Block block) {
+  Values amaxes(Block::count(block.rows, input.rows), Block::count(block.cols, input.cols));
+  const Indices across = block_indices(block.cols, input.cols);
+  for (int64_t row = 0; row < input.rows; ++row) {
+    float* line = &amaxes(Block::index(block.rows, row), 0);
+    for (int64_t col = 0; col < input.cols; ++col) {
+      line[across[col]] = larger(line[across[col]], std::abs(input(row, col)));
+    }
+  }
+  return amaxes;
 }
 
 Encoded reference_cast(const Context& context, const Values& input, const CastSpec& spec,

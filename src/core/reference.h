@@ -71,6 +71,8 @@ inline Indices every(int64_t size) { return spread(size, size); }
 /// For each of `size` positions, the block of that `extent` that holds it.
 Indices block_indices(int64_t extent, int64_t size);
 
+Values block_amaxes(const Values& input, Block block);
+
 /// `basis` has one element for each block; if it is empty, each block's amax serves.
 Encoded reference_cast(const Context& context, const Values& input, const CastSpec& spec,
                        Values basis = {});

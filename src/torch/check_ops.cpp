@@ -69,10 +69,10 @@ struct Relay final : Observer {
 };
 
 int64_t open(const std::string& recipe, bool unquantised, std::optional<double> tolerance,
-             bool shows_weights) {
+             bool shares_amaxes, bool shows_weights) {
   std::shared_ptr<Site> site(
       new Site{Audit(unquantised ? Baseline::kUnquantised : Baseline::kDecoded,
-                     recipe.empty() ? Recipe{} : parse_recipe(recipe), tolerance),
+                     recipe.empty() ? Recipe{} : parse_recipe(recipe), tolerance, shares_amaxes),
                shows_weights});
   const std::scoped_lock lock(registry.mutex);
   registry.audits[++registry.last] = std::move(site);
@@ -149,7 +149,8 @@ std::string findings(int64_t handle, int64_t layer) {
 
 STABLE_TORCH_LIBRARY_FRAGMENT(ottava, library) {
   library.def(
-      "audit_open(str recipe, bool unquantised, float? tolerance, bool shows_weights) -> int");
+      "audit_open(str recipe, bool unquantised, float? tolerance, bool shares_amaxes, "
+      "bool shows_weights) -> int");
   library.def("audit_close(int audit) -> ()");
   library.def("audit_attach(int audit, int? weight_of=None) -> int");
   library.def("audit_take_fault(int audit) -> (int, str?)");

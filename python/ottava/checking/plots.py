@@ -14,6 +14,7 @@ _MARKERS = "osD^"
 _OPERANDS = ("input", "weight", "grad_output", "other")
 _PRODUCTS = ("output", "grad_input", "grad_weight", "other")
 _LEAST_SHARE = 1e-4
+_PANELS_INCHES, _LETTER_INCHES = 9.5, 0.08
 
 Point = tuple[str, str, float]  # a layer, one of its operands or products, and a value
 
@@ -23,7 +24,8 @@ def report_figure(report: Report, layers: int) -> Figure:
     operands, products = report.operands, report.products
     names = list(dict.fromkeys([*(r.layer for r in operands), *(r.layer for r in products)]))
     names = names[:layers]
-    figure = Figure(figsize=(11, 1.5 + 0.3 * max(len(names), 3)), layout="constrained")
+    width = _PANELS_INCHES + _LETTER_INCHES * max(map(len, names), default=0)
+    figure = Figure(figsize=(width, 1.5 + 0.3 * max(len(names), 3)), layout="constrained")
     snr, underflow, saturation, error = figure.subplots(
         1, 4, sharey=True, gridspec_kw={"wspace": 0.08}
     )

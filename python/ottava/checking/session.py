@@ -8,6 +8,7 @@ from dataclasses import replace
 from numbers import Real
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 from typing_extensions import Self
 
@@ -43,7 +44,10 @@ class _Site:
         text = self._recipe.text if self._recipe else ""
         self._shown = modules if all(map(_held_weights, modules)) else ()
         unquantised = owner._against == "bf16"
-        self.handle: int = ops.audit_open(text, unquantised, owner._tolerance, bool(self._shown))
+        has_peers = dist.is_available() and dist.is_initialized()
+        self.handle: int = ops.audit_open(
+            text, unquantised, owner._tolerance, has_peers, bool(self._shown)
+        )
 
     def show_weights(self) -> None:
         """Casts cached and packed weights again, so that the audit knows what their codes lose."""
@@ -60,6 +64,8 @@ class _Site:
         index, fault = ops.audit_take_fault(self.handle) if self.handle else (0, None)
         if fault:
             name = self._names[index] if 0 <= index < len(self._names) else " or ".join(self._names)
+            if "grad_" in fault and fault.endswith("is infinite"):
+                fault += ". If a GradScaler is at work, check once its scale has settled"
             raise CheckError(f"layer {name}, recipe {self._recipe}, {fault}")
 
     def findings(self) -> list[dict[str, Any]]:
@@ -125,7 +131,9 @@ class Check:
 
 
 def check(model: nn.Module, against: str = "cpu", *, tolerance: float | None = None) -> Check:
-    """A context manager that checks every cast and product of a model, and changes no result.
+    """A context manager that checks every cast and product of a model.
+
+    Results are those of eager mode, bit for bit: torch.compile is set aside inside the block.
 
     A code or scale that differs from the CPU reference's, a product past the tolerance, a NaN or
     an infinity raises CheckError. `report()` on the result tells what each layer loses to FP8.

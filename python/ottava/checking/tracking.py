@@ -3,7 +3,7 @@
 import threading
 import warnings
 from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -91,10 +91,16 @@ def run_together(layers: Sequence[nn.Module], inputs: Any, run: Callable[[], Out
 def _install() -> None:
     # Compiled code runs no hooks, so its layers would pass unseen.
     _installed.enter_context(torch.compiler.set_stance("force_eager"))
-    _installed.enter_context(warnings.catch_warnings())
+    # catch_warnings would also undo the filters that others set meanwhile.
     warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")
+    _installed.callback(_drop_filter, warnings.filters[0])
     _installed.enter_context(register_module_forward_pre_hook(_enter))
     _installed.enter_context(register_module_forward_hook(_leave, always_call=True))
+
+
+def _drop_filter(entry: object) -> None:
+    with suppress(ValueError):
+        warnings.filters.remove(entry)  # type: ignore[attr-defined]
 
 
 def _enter(module: nn.Module, inputs: Any) -> None:

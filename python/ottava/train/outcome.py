@@ -1,5 +1,6 @@
 """A finished run, with the memory that it takes and what its layers lose to FP8."""
 
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from ottava.checking import Report, check
+from ottava.checking import CheckError, Report, check
 from ottava.optim import ScaledGradient
 from ottava.train.data import Corpus
 from ottava.train.loop import Result
@@ -18,11 +19,15 @@ from ottava.train.trainer import Trainer
 
 @dataclass(frozen=True)
 class Outcome:
-    """`memory` is in bytes, by kind. A run without FP8 layers has no report."""
+    """`memory` is in bytes, by kind. A run without FP8 layers has no report.
+
+    A `fault` is what stopped the check, and then the report is partial.
+    """
 
     result: Result
     memory: dict[str, int]
     report: Report | None
+    fault: str | None = None
 
 
 def examine(trainer: Trainer, corpus: Corpus, result: Result) -> Outcome:
@@ -31,10 +36,15 @@ def examine(trainer: Trainer, corpus: Corpus, result: Result) -> Outcome:
     memory = footprint(trainer, micro_batch)
     if trainer.settings.recipe == NO_RECIPE:
         return Outcome(result, memory, None)
-    with check(trainer.model, "bf16") as checked:
-        trainer.loss(micro_batch).backward()
+    checked, fault = check(trainer.model, "bf16"), None
+    try:
+        with checked:
+            trainer.loss(micro_batch).backward()
+    except CheckError as error:  # A run that went wrong needs its page most.
+        fault = f"The check failed at {error}"
+        print(fault, file=sys.stderr)
     trainer.optimizer.zero_grad()
-    return Outcome(result, memory, checked.report())
+    return Outcome(result, memory, checked.report(), fault)
 
 
 def storages(values: Iterable[Any]) -> dict[int, int]:

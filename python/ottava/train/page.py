@@ -61,7 +61,7 @@ def render(
         f'<p class="note">{escape(speed_note)}</p>' if slower and run.report else "",
         "<h2>Training loss</h2>",
         _svg(_loss_figure(name, run.result.losses, twin.result.losses)),
-        *(_layers(run.report) if run.report else []),
+        *(_layers(run.report, run.fault) if run.report else []),
         f"<h2>Flags</h2><p><code>{escape(' '.join(flags))}</code></p>",
     ]
     return (
@@ -100,10 +100,10 @@ def _totals(name: str, run: Outcome, twin: Outcome) -> list[tuple[str, ...]]:
     ]
 
 
-def _layers(report: Report) -> list[str]:
+def _layers(report: Report, fault: str | None) -> list[str]:
     parts = [
         "<h2>What each layer loses to FP8</h2>",
-        f"<p><strong>{escape(report.verdict())}</strong></p>",
+        f"<p><strong>{escape(fault or report.verdict())}</strong></p>",
         f'<p class="note">{_HOW_TO_READ}</p>',
         _svg(report.plot()),
     ]

@@ -7,7 +7,15 @@ import pytest
 
 import ottava
 
-FAULTS = ("none", "wrong scale", "flipped code", "wrong product", "NaN product")
+FAULTS = (
+    "none",
+    "wrong scale",
+    "flipped code",
+    "wrong product",
+    "NaN product",
+    "high amax",
+    "low amax",
+)
 
 
 @pytest.fixture(scope="session")

@@ -2,13 +2,22 @@
 #include <limits>
 
 #include "ottava/context.h"
+#include "ottava/fused/jobs.h"
 #include "ottava/jobs.h"
 
 namespace {
 
 using namespace ottava;  // NOLINT(google-build-using-namespace)
 
-enum Fault : int { kNone, kWrongScale, kFlippedCode, kWrongProduct, kNanProduct };
+enum Fault : int {
+  kNone,
+  kWrongScale,
+  kFlippedCode,
+  kWrongProduct,
+  kNanProduct,
+  kHighAmax,
+  kLowAmax
+};
 
 Fault planted = kNone;
 int calls_to_spare = 0;
@@ -29,6 +38,13 @@ void spoil(const DenseProductJob& job) {
   if (strikes(kNanProduct)) job.out.store(row, col, std::numeric_limits<float>::quiet_NaN());
 }
 
+void spoil(const fused::NormJob& job) {
+  const Matrix& amax = job.output.amax;
+  if (!amax) return;
+  if (strikes(kHighAmax)) amax.store(0, 0, amax.load(0, 0) * 2);
+  if (strikes(kLowAmax)) amax.store(0, 0, amax.load(0, 0) / 2);
+}
+
 template <class Job>
 bool wrap() {
   static const auto sound =
@@ -39,7 +55,7 @@ bool wrap() {
   });
 }
 
-const bool wrapped = wrap<CastJob>() && wrap<DenseProductJob>();
+const bool wrapped = wrap<CastJob>() && wrap<DenseProductJob>() && wrap<fused::NormJob>();
 
 }  // namespace
 

@@ -1,6 +1,7 @@
 import copy
 import pickle
 import threading
+import warnings
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 
@@ -70,6 +71,35 @@ def test_rounding_and_underflow_of_any_dtype_raise_no_alarm(device, dtype, size)
             y = layer(x)
             y.backward(torch.tensor([[1, -1, 1, -1, 1, -1, 0]]).to(y).t() * size)
         assert len(checked.report().products) == 3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "sizes", [(1e-37, 1, 1), (1, 1, 1e-38), (1e-40, 1e20, 1), (1e30, 1e-30, 1)]
+)
+def test_vanishing_and_huge_values_raise_no_alarm(recipe, device, dtype, sizes):
+    layer = ottava.Linear(70, 40, False, device, dtype, recipe=recipe)
+    layer.weight.data *= sizes[1]
+    x = (torch.randn(33, 70) * sizes[0]).to(device, dtype).requires_grad_()
+    with check(layer) as checked:
+        layer(x).backward((torch.randn(33, 40) * sizes[2]).to(x))
+    assert len(checked.report().products) == 3
+
+
+def test_a_value_that_its_cast_rounds_to_infinity_is_named(device):
+    layer = ottava.Linear(40, 24, device=device, recipe="blockwise")
+    x = torch.randn(3, 40, device=device)
+    x[1, 2] = torch.finfo(x.dtype).min
+    with pytest.raises(CheckError, match=r"cast of input.*\(1, 2\) is infinite"), check(layer):
+        layer(x)
+
+
+def test_an_overflowing_gradient_points_to_the_scaler(device):
+    layer = ottava.Linear(40, 24, device=device)
+    scaler = torch.amp.GradScaler(device.type)
+    forward = torch.autocast(device.type, torch.float16)(layer)
+    with pytest.raises(CheckError, match="grad_output.* infinite.*GradScaler"), check(layer):
+        scaler.scale(forward(torch.randn(3, 40, device=device)).float().sum()).backward()
 
 
 # The casts run in the order: up X, up W, down X, down W, down dY, down W, up dY, up W.
@@ -199,6 +229,17 @@ def test_an_error_in_the_model_leaves_no_check_behind():
     with pytest.raises(ValueError, match="41 features"), check(model):
         model(torch.randn(3, 41))
     assert model(torch.full((3, 40), float("nan"))).isnan().all()
+
+
+def test_a_warning_filter_set_inside_the_block_stays():
+    model = network()
+    one_pass(torch.compile(model, backend="eager"))  # whatever torch imports sets its own first
+    before = list(warnings.filters)
+    with check(model):
+        warnings.filterwarnings("ignore", "mine")
+        one_pass(model)
+    assert warnings.filters[0][1].pattern == "mine"
+    assert warnings.filters[1:] == before
 
 
 def test_misuse_is_named():

@@ -38,6 +38,15 @@ def test_a_fused_block_stays_fused_and_each_layer_has_its_name(recipe, weights, 
     assert worst.underflow > 10 * max(row.underflow for row in others)
 
 
+@pytest.mark.parametrize("fault", ["high amax", "low amax"])
+@pytest.mark.parametrize("name", ["tensorwise", "rowwise"])
+def test_a_wrong_amax_from_a_fused_norm_is_caught(plant, name, fault):
+    block = mlp(name, "plain")
+    plant(fault)
+    with pytest.raises(ottava.CheckError, match="cast of input: scale"), ottava.check(block):
+        block(torch.randn(30, 64))
+
+
 def test_a_stale_cached_weight_is_caught():
     layer = ottava.convert(nn.Linear(32, 32), weights="cached")
     x = torch.randn(4, 32)

@@ -22,7 +22,7 @@ from checking.operator_calls import (
 REFUSALS = (ValueError, TypeError, RuntimeError, IndexError, MemoryError, AttributeError)
 
 # It fills a cache. Were that declared, compiled code would copy the cache and drop the result.
-HIDDEN_WRITES = {"refresh_form"}
+HIDDEN_WRITES = {"refresh_form": {"ledger", "form"}}
 
 
 def calls_of(name, device):
@@ -103,6 +103,20 @@ def test_operators_without_tensors_never_crash(name, device):
 def test_opcheck(name, device):
     for i, call in enumerate(calls_of(name, device)):
         checks = ["test_autograd_registration", "test_faketensor"]
-        if name not in HIDDEN_WRITES:
-            checks += ["test_schema", "test_aot_dispatch_dynamic"] if i == 0 else ["test_schema"]
+        checks += ["test_aot_dispatch_dynamic"] if i == 0 else []
+        checks += [] if name in HIDDEN_WRITES else ["test_schema"]
         torch.library.opcheck(OPERATORS[name], copied(call), test_utils=checks)
+
+
+@pytest.mark.parametrize("name", HIDDEN_WRITES)
+def test_a_hidden_write_reaches_only_its_cache(name, device):
+    """In place of opcheck's test_schema."""
+    for call in calls_of(name, device):
+        arguments = copied(call)
+        result = OPERATORS[name](*arguments)
+        for schema, before, after in zip(
+            OPERATORS[name]._schema.arguments, call, arguments, strict=True
+        ):
+            if isinstance(after, torch.Tensor):
+                assert not torch._C._is_alias_of(result, after)
+                assert schema.name in HIDDEN_WRITES[name] or torch.equal(before, after)

@@ -1,6 +1,7 @@
 import io
 import math
 from collections import OrderedDict
+from html import escape
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from torch import nn
 import ottava
 import reference
 from ottava.checking import check
+from ottava.train.page import _svg
 
 
 def measure(layer, x, dy=None):
@@ -116,3 +118,14 @@ def test_a_report_is_a_table_a_dict_and_a_figure():
     figure = report.plot()
     figure.savefig(io.BytesIO(), format="png")
     assert [label.get_text() for label in figure.axes[0].get_yticklabels()] == [name]
+
+
+def test_any_name_leaves_the_panels_their_room_and_stays_text(device):
+    names = ["<script>alert(1)</script>", "$a_{b$", "base_model_layers_31_self_attn_" * 3]
+    model = nn.Sequential(OrderedDict((name, ottava.Linear(8, 8, device=device)) for name in names))
+    with check(model, "bf16") as checked:
+        model(torch.randn(5, 8, device=device))
+    figure = checked.report().plot()
+    drawn = _svg(figure)
+    assert all(f">{escape(name)}</text>" in drawn for name in names)
+    assert all(axes.get_position().width * figure.get_figwidth() > 1.8 for axes in figure.axes)

@@ -1,7 +1,10 @@
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
+
+from ottava.train import outcome
 
 
 def row(page, title):
@@ -45,3 +48,10 @@ def test_an_earlier_page_is_kept_and_a_resumed_run_has_one(train):
 )
 def test_a_page_that_cannot_be_written_is_refused_first(tiny_flags, refusal, flags, cause):
     assert cause in refusal("train", *tiny_flags, *flags.split())
+
+
+def test_a_run_that_fails_its_check_still_gets_its_page(train, monkeypatch, capsys):
+    monkeypatch.setattr(outcome, "check", partial(outcome.check, tolerance=0))
+    train("--compare")
+    assert "The check failed at layer blocks.0" in capsys.readouterr().err
+    assert "The check failed at layer blocks.0" in Path("compare-1.html").read_text("utf-8")
