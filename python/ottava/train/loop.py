@@ -42,8 +42,9 @@ def train(
         while trainer.steps_done < last_step:
             start = time.perf_counter()
             losses.append(trainer.step(corpus.batch(trainer.steps_done, windows)))
-            seconds += time.perf_counter() - start
-            speed = len(losses) * windows * settings.context / seconds
+            # The first step loads kernels, and would count against whichever run goes first.
+            seconds = (seconds if len(losses) > 2 else 0.0) + time.perf_counter() - start
+            speed = max(len(losses) - 1, 1) * windows * settings.context / seconds
             record = {"step": trainer.steps_done, "loss": losses[-1]}
             if trainer.steps_done == last_step:
                 record["validation_loss"] = trainer.evaluate(corpus.validation)

@@ -58,7 +58,9 @@ def render(
         f"<h1>{escape(name)} beside high precision</h1>",
         f'<p class="note">{escape(about)}. The twin has the same first weights and batches.</p>',
         _table(_totals(name, run, twin), range(1, 4)),
-        f'<p class="note">{escape(speed_note)}</p>' if slower and run.report else "",
+        f'<p class="note">{escape(speed_note)}</p>'
+        if run.report and (slower or not native)
+        else "",
         "<h2>Training loss</h2>",
         _svg(_loss_figure(name, run.result.losses, twin.result.losses)),
         *(_layers(run.report, run.fault) if run.report else []),

@@ -122,10 +122,10 @@ def test_a_wrong_cast_is_caught_and_named(plant, recipe, fault, word, after, lay
     ("after", "layer", "product"),
     [(1, "down", "output"), (2, "down", "grad_input"), (5, "up", "grad_weight")],
 )
-def test_a_wrong_product_is_caught_and_named(plant, fault, against, after, layer, product):
-    model = network("rowwise")
+def test_a_wrong_product_is_caught_and_named(plant, recipe, fault, against, after, layer, product):
+    model = network(recipe)
     plant(fault, after)
-    message = f"layer {layer}, recipe rowwise, the product for {product}: "
+    message = f"layer {layer}, recipe {recipe}, the product for {product}: "
     with pytest.raises(CheckError, match=message), check(model, against):
         one_pass(model)
 

@@ -1,10 +1,13 @@
+import os
 import re
 from functools import partial
+from itertools import accumulate, chain, repeat
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from ottava.train import outcome
+from ottava.train import loop, outcome
 
 
 def row(page, title):
@@ -55,3 +58,17 @@ def test_a_run_that_fails_its_check_still_gets_its_page(train, monkeypatch, caps
     train("--compare")
     assert "The check failed at layer blocks.0" in capsys.readouterr().err
     assert "The check failed at layer blocks.0" in Path("compare-1.html").read_text("utf-8")
+
+
+def test_a_read_only_folder_is_refused_before_training(tiny_flags, refusal, monkeypatch):
+    monkeypatch.setattr(os, "access", lambda path, mode: mode != os.W_OK)  # root writes anywhere
+    assert "give --page another place" in refusal("train", *tiny_flags, "--compare")
+
+
+def test_the_twin_does_not_pay_for_the_process_warming_up(train, monkeypatch):
+    clock = accumulate(chain([0, 100], repeat(1)))
+    monkeypatch.setattr(loop, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    train("--compare", "--device", "cpu")
+    page = Path("compare-1.html").read_text("utf-8")
+    assert row(page, "Speed") == ["64", "64", "+0%"]
+    assert "not its speed" in page

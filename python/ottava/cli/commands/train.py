@@ -227,9 +227,9 @@ def check_outputs(arguments: Namespace) -> None:
             )
     for output in filter(None, (arguments.save, arguments.log, named_page)):
         output.parent.mkdir(parents=True, exist_ok=True)
-    for output in filter(None, (save, page)):
-        if not os.access(output.parent, os.W_OK):
-            raise UsageError(f"cannot write in {output.parent}")
+    for flag, output in (("--save", save), ("--page", page)):
+        if output and not os.access(output.parent, os.W_OK):
+            raise UsageError(f"cannot write in {output.parent}: give {flag} another place")
 
 
 def twin_record(twin: Result, step: int) -> Record:
