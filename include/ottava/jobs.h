@@ -37,7 +37,7 @@ struct AmaxJob {
   AmaxTarget first;
   AmaxTarget second;
   bool accumulate = false;  ///< keep what the targets hold where it is larger
-  /// Only with a lone whole-tensor target: if *known > 0, it is the result and no input is read.
+  /// With whole-tensor targets: if *known > 0, no input is read, and it raises the first alone.
   const float* known = nullptr;
   const int32_t* skip = nullptr;  ///< if *skip != 0, the targets may be left undefined
 };

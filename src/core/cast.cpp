@@ -85,6 +85,8 @@ void run_cast(const Context& context, const Matrix& input, const CastSpec& spec,
   const bool has_basis = (!out || basis) && (!out_t || basis_t);
   require(has_basis || spec.scaling.rule != ScaleRule::kGiven, "this cast needs its scales given");
 
+  Matrix stale_amax =
+      Matrix::dense(options.accumulate_amax ? nullptr : job.amax, DType::kF32, 1, 1);
   ScratchMatrix measured;
   ScratchMatrix measured_t;
   if (!has_basis) basis = basis_t = {};
@@ -94,11 +96,16 @@ void run_cast(const Context& context, const Matrix& input, const CastSpec& spec,
       require(spec.block.is_whole(), "delayed scaling takes one scale for the whole tensor");
       measure.known = options.history + History::kBasis;
     }
-    if (spec.block.is_whole() && job.amax != nullptr && !options.accumulate_amax &&
-        measure.known == nullptr && options.skip == nullptr) {
-      basis = basis_t = Matrix::dense(std::exchange(job.amax, nullptr), DType::kF32, 1, 1);
+    if (spec.block.is_whole() && stale_amax && measure.known == nullptr &&
+        options.skip == nullptr) {
+      basis = basis_t = std::exchange(stale_amax, {});
+      job.amax = nullptr;
     } else if (symmetric) {
       basis = basis_t = measured = block_amaxes(context, out ? out : out_t.t());
+      // Measuring clears its targets, which saves the amax a launch of its own.
+      if (measure.known != nullptr && options.skip == nullptr) {
+        measure.second.amax = std::exchange(stale_amax, {});
+      }
     } else {
       if (out) basis = measured = block_amaxes(context, out);
       if (out_t) basis_t = measured_t = block_amaxes(context, out_t.t());
@@ -108,9 +115,7 @@ void run_cast(const Context& context, const Matrix& input, const CastSpec& spec,
     context.run(measure);
   }
 
-  if (job.amax != nullptr && !options.accumulate_amax) {
-    context.run(CopyJob{.to = Matrix::dense(job.amax, DType::kF32, 1, 1)});
-  }
+  if (stale_amax) context.run(CopyJob{.to = stale_amax});
   clear_scale_padding(context, out);
   clear_scale_padding(context, out_t);
   if (out || out_t || job.amax != nullptr || job.column_sums) context.run(job);

@@ -131,7 +131,7 @@ struct CountingContext : TestContext {
 TEST(CudaLinear, QueuesNoMoreThanItMustOnHopper) {
   constexpr int kForStateAndBias = 2;
   for (const auto& [name, launches] :
-       {std::pair{"tensorwise", 13}, {"delayed", 15}, {"rowwise", 15}, {"mxfp8", 7}}) {
+       {std::pair{"tensorwise", 13}, {"delayed", 14}, {"rowwise", 15}, {"mxfp8", 7}}) {
     const CountingContext context(DeviceType::kCuda);
     if (!capabilities(context).fp8_block_scales) GTEST_SKIP();
     train(context, resolve(context, parse_recipe(name)), {16, 32, 16, DType::kBF16, DType::kBF16});
