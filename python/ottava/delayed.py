@@ -61,14 +61,14 @@ def _delayed_layers(model: nn.Module) -> list[Any]:
 
 
 def _agree(layers: list[Any], group: dist.ProcessGroup) -> None:
+    from ottava.distributed.collectives import reachable, take_largest  # which imports this file
+
     if not layers:
         return
     observed = [layer.scale_state[:, 0] for layer in layers]
-    nccl = dist.get_backend(group) == "nccl"
-    device = torch.device("cuda") if nccl else observed[0].device
+    device = reachable(observed[0], group).device
     merged = torch.cat([column.to(device) for column in observed])
-    # As integers, NaN is the largest on every back end.
-    dist.all_reduce(merged.view(torch.int32), dist.ReduceOp.MAX, group)
+    take_largest(merged, group)
     torch._foreach_copy_(observed, list(merged.split([len(column) for column in observed])))
 
 
