@@ -12,8 +12,8 @@ HIDDEN_NAMESPACE_BEGIN(torch, stable, detail)
 
 template <>
 inline std::string to<std::string>(StableIValue val) {
-  const std::unique_ptr<StringOpaque, decltype(&torch_delete_string)> handle(
-      to<StringHandle>(val), &torch_delete_string);
+  const std::unique_ptr<StringOpaque, decltype(&torch_delete_string)> handle(to<StringHandle>(val),
+                                                                             &torch_delete_string);
   const char* data = nullptr;
   size_t length = 0;
   TORCH_ERROR_CODE_CHECK(torch_string_c_str(handle.get(), &data));

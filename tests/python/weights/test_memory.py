@@ -12,12 +12,18 @@ import ottava
 SIDE = 1024
 
 
-def live_bytes():
+def live_storages():
     """Of all ordinary tensors that Python can reach, which the parts of a weight are."""
     gc.collect()
     tensors = (o for o in gc.get_objects() if type(o) in (torch.Tensor, nn.Parameter))
-    storages = [t.untyped_storage() for t in tensors if t.layout == torch.strided]
-    return sum({storage._cdata: storage.nbytes() for storage in storages}.values())
+    dense = (t for t in tensors if t.layout == torch.strided and not torch._is_functional_tensor(t))
+    storages = (t.untyped_storage() for t in dense)
+    # torch.compile's caches keep tensors of symbolic size, which hold no memory.
+    return {storage._cdata: storage for storage in storages if storage.device.type != "meta"}
+
+
+def live_bytes():
+    return sum(storage.nbytes() for storage in live_storages().values())
 
 
 @pytest.mark.parametrize("recipe", ["tensorwise", "mxfp8"])  # the fewest scales, and the most
@@ -33,6 +39,7 @@ def live_bytes():
 )
 def test_bytes_after_a_backward_pass_and_a_step(device, recipe, mode, use, limit):
     x = torch.randn(2, SIDE, device=device, dtype=torch.bfloat16, requires_grad=True)
+    _kept = live_storages()  # so that nothing of earlier tests is freed meanwhile
     before = live_bytes()
     layer = nn.Linear(SIDE, SIDE, False, device, torch.bfloat16).requires_grad_(use != "frozen")
     ottava.convert(layer, recipe, weights=mode)
