@@ -8,7 +8,7 @@ from torch import nn
 
 from ottava import delayed
 from ottava.fused import fuse
-from ottava.huggingface import change_class, watch_for_adapters
+from ottava.huggingface import change_class
 from ottava.layer import Float8Layer
 from ottava.linear import Linear
 from ottava.recipe import DEFAULT_RECIPE, Recipe, as_recipe
@@ -56,8 +56,6 @@ def convert(
             _to_high_precision(layer, reason)
     hold_weights(model, chosen, weights, recipe)
     fuse(model)
-    if weights == "packed":
-        watch_for_adapters()
     if recipe.is_delayed:
         delayed.watch(model)
     return model

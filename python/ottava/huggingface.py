@@ -2,16 +2,13 @@
 
 import sys
 from collections.abc import Iterator
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_module_registration_hook
 
 from ottava.functional import linear
 from ottava.layer import Float8Layer
-from ottava.weights import Float8Weight, hold, mode_of
 
 _HEAD_NAMES = ("classifier", "score", "classification_head", "qa_outputs")
 _ROUTER_NAMES = ("gate", "wg", "shared_expert_gate")
@@ -100,23 +97,6 @@ def _sensitive_parts(module: Any) -> Iterator[tuple[nn.Module, str]]:
 
 def _is_pretrained(module: nn.Module) -> bool:
     return hasattr(type(module), "get_output_embeddings")
-
-
-@cache
-def watch_for_adapters() -> None:
-    """Makes a packed model that PEFT wraps later drop to one byte a weight, as if it came first."""
-    register_module_module_registration_hook(_after_wrapping)
-
-
-def _after_wrapping(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    # A PeftModel takes its tuner only after that has added the adapters and frozen the base.
-    if child is None or not hasattr(type(child), "inject_adapter"):
-        return
-    for layer in child.modules():
-        if isinstance(layer, Float8Layer):
-            for weight in layer.weights():
-                if isinstance(weight, Float8Weight) and mode_of(weight) == "packed":
-                    hold(weight, "packed", layer.recipe, layer.is_transposed)
 
 
 def has_own_forward(module: nn.Module) -> bool:

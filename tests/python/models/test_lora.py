@@ -73,7 +73,7 @@ def test_adapters_train_and_merge(name, mode, order, tiny, batch):
 @pytest.mark.parametrize("order", ["before", "after"])
 @pytest.mark.parametrize("name", TARGETS)
 def test_the_base_takes_one_byte_a_weight(name, order, tiny, batch):
-    model = adapted(tiny(name), name, "packed", order)
+    model = adapted(tiny(name).requires_grad_(order == "before"), name, "packed", order)
     train(model, batch(model))
     rows = [row for row in ottava.summary(model).layers if row.recipe]
     assert sum(row.bytes for row in rows) < 1.2 * sum(row.parameters for row in rows)
@@ -104,6 +104,25 @@ def test_adapters_on_experts(mode, order, tiny, batch):
     assert learnt == [True] * 4
     trained = model(**batch(model)).logits
     assert error(model.merge_and_unload()(**batch(model)).logits, trained) < 0.1
+
+
+def test_wrapping_and_unloading_lose_no_bit(tiny):
+    model = ottava.convert(tiny("llama"), weights="packed")
+    expected = copy.deepcopy(model.state_dict())
+    wrapped = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=TARGETS["llama"]))
+    assert_identical(wrapped.unload().state_dict(), expected)
+
+
+@pytest.mark.parametrize("order", ["before", "after"])
+def test_modules_to_save_train_and_load(order, tiny, batch, tmp_path):
+    base = tiny("llama")
+    model = adapted(copy.deepcopy(base), "llama", "packed", order, modules_to_save=["down_proj"])
+    train(model, batch(model))
+    model.save_pretrained(tmp_path)
+    loaded = peft.PeftModel.from_pretrained(ottava.convert(base, weights="packed"), tmp_path)
+    expected, actual = map(peft.get_peft_model_state_dict, (model, loaded))
+    for key, value in expected.items():
+        assert error(actual[key].cpu(), value.cpu()) < 2**-11
 
 
 def test_add_adapter_after_convert(tiny, batch):
