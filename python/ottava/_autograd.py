@@ -1,4 +1,4 @@
-"""When an operator may run bare, without silently losing a derivative."""
+"""What autograd is doing, and so when an operator may run bare without losing a derivative."""
 
 import torch
 from torch import Tensor
@@ -22,6 +22,10 @@ def wants_derivative(tensor: Tensor) -> bool:
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
     return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

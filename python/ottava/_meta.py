@@ -42,3 +42,13 @@ def register_fake(name: str, on_host: Collection[str] = ()) -> Callable[[Shapes]
         return shapes
 
     return register
+
+
+def register_without_result(*names: str) -> None:
+    """For operators that only write to their arguments."""
+
+    def no_result(*tensors: object) -> None:
+        return None
+
+    for name in names:
+        register_fake(name)(no_result)

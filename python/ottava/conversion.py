@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 from torch import nn
 
 from ottava import delayed
+from ottava._checks import require_module
+from ottava.forwards import change_class
 from ottava.fused import fuse
-from ottava.huggingface import change_class
 from ottava.layer import Float8Layer
 from ottava.linear import Linear
 from ottava.recipe import DEFAULT_RECIPE, Recipe, as_recipe
@@ -42,8 +43,7 @@ def convert(
             keeps it as its FP8 code and one more byte, which a frozen weight goes without.
             Without it, each weight stays as it is held, which at first is "plain".
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"convert takes an nn.Module, not {type(model).__name__}")
+    require_module(model, "convert")
     recipe = as_recipe(recipe)
     reasons = select(model, exclude, filter)
     chosen = [layer for layer, reason in reasons.items() if reason is None]

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from ottava._checks import require_module
 from ottava._ops import ops
 
 # In the order of their making, which is the order of their collectives on every rank.
@@ -46,8 +47,7 @@ def sync_scales(model: nn.Module, group: dist.ProcessGroup | None = None) -> Non
     Layers that ran no backward pass since their last step are left as they are. With a `group`,
     its ranks first agree on each amax, in one all-reduce.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"sync_scales takes an nn.Module, not {type(model).__name__}")
+    require_module(model, "sync_scales")
     if group is None and "_fp8_watch" in vars(model):
         group = watch(model).group
     layers = _delayed_layers(model)

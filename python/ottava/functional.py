@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ottava._autograd import is_exporting, needs_autograd
+from ottava._checks import require_tensor
 from ottava._ops import ops
 from ottava.nested import map_rows
 from ottava.recipe import Recipe, resolved_text
@@ -112,8 +113,7 @@ def linear(
 
     A delayed recipe needs its layer's `state`. A `transposed` weight is [in, out].
     """
-    if not isinstance(input, Tensor):
-        raise TypeError(f"a linear layer takes a tensor, not {type(input).__name__}")
+    require_tensor(input)
     if input.is_nested:
         return map_rows(lambda rows: linear(rows, weight, bias, recipe, state, transposed), input)
     if is_exporting():

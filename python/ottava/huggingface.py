@@ -1,4 +1,4 @@
-"""What convert needs to know of transformers, PEFT and Accelerate, without importing them."""
+"""What convert needs to know of transformers and PEFT, without importing them."""
 
 import sys
 from collections.abc import Iterator
@@ -66,6 +66,15 @@ def stacked_weights(layer: nn.Module) -> tuple[str, ...]:
     return tuple(name for name, p in layer.named_parameters(recurse=False) if p.ndim == 3)
 
 
+def uncalled_layers(module: nn.Module) -> list[nn.Module]:
+    """The children whose weights one of transformers' modules multiplies by itself."""
+    is_mamba = any(
+        cls.__module__.startswith("transformers.") and cls.__name__.endswith("MambaMixer")
+        for cls in type(module).__mro__
+    )
+    return [child for name, child in module.named_children() if is_mamba and name == "dt_proj"]
+
+
 def sensitive_layers(model: nn.Module) -> dict[nn.Module, str]:
     """Heads and routers, whose errors go straight into a softmax, and adapters, which are tiny."""
     found: dict[nn.Module, str] = {}
@@ -97,35 +106,3 @@ def _sensitive_parts(module: Any) -> Iterator[tuple[nn.Module, str]]:
 
 def _is_pretrained(module: nn.Module) -> bool:
     return hasattr(type(module), "get_output_embeddings")
-
-
-def has_own_forward(module: nn.Module) -> bool:
-    """Whether this module's `forward` was replaced. A removed device hook leaves its class's."""
-    return "forward" in module.__dict__ and not _is_class_forward(module, "forward")
-
-
-def has_device_hook(layer: nn.Module) -> bool:
-    """Whether the layer's `forward` is only the wrapper with which a `device_map` moves inputs."""
-    return _offloads(layer) is False and _is_class_forward(layer, "_old_forward")
-
-
-def is_offloaded(layer: nn.Module) -> bool:
-    """Whether Accelerate fetches the layer's weights for each call."""
-    return _offloads(layer) is True
-
-
-def _offloads(layer: nn.Module) -> bool | None:
-    return getattr(vars(layer).get("_hf_hook"), "offload", None)
-
-
-def _is_class_forward(module: nn.Module, name: str) -> bool:
-    method = module.__dict__.get(name)
-    is_own = getattr(method, "__self__", None) is module
-    return is_own and getattr(method, "__func__", None) is type(module).forward
-
-
-def change_class(layer: nn.Module, new_class: type[nn.Module]) -> None:
-    """Changes a layer's class, and with it the method that a device hook holds or left behind."""
-    bound = [name for name in ("forward", "_old_forward") if _is_class_forward(layer, name)]
-    layer.__class__ = new_class
-    vars(layer).update(dict.fromkeys(bound, new_class.forward.__get__(layer)))

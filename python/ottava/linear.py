@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from ottava._checks import require_tensor
 from ottava.functional import linear
 from ottava.layer import Float8Layer
 from ottava.recipe import DEFAULT_RECIPE, Recipe
@@ -29,6 +30,7 @@ class Linear(Float8Layer, nn.Linear):
         if hasattr(weight, "device_mesh"):
             from ottava.distributed.parallel_linear import forward
 
+            require_tensor(input)  # torch.fx's proxies have every attribute
             return forward(self, input)
         state = None if self.scale_state is None else self.state_on(input.device)
         return linear(input, weight, self.bias, self._recipe, state)

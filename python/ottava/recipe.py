@@ -13,6 +13,9 @@ from ottava._ops import ops
 RECIPES: tuple[str, ...] = tuple(ops.recipe_names())
 DEFAULT_RECIPE = "tensorwise"
 
+POWER_OF_TWO_RULES = ("pow2", "pow2-floor")
+MEASURED_RULES = ("amax", *POWER_OF_TWO_RULES)  # a scale follows its own block's amax
+
 Block = tuple[int, int]
 WHOLE: Block = (-1, -1)
 

@@ -10,6 +10,7 @@ from torch.nn.utils import parametrize
 from ottava import huggingface
 from ottava._ops import FLOAT_DTYPES
 from ottava.experts.layers import RoutedExperts
+from ottava.forwards import has_device_hook, has_own_forward, is_offloaded
 from ottava.layer import Float8Layer
 from ottava.linear import Linear
 
@@ -51,13 +52,15 @@ def obstacles(model: nn.Module) -> dict[nn.Module, str]:
     for module in model.modules():
         if type(module).forward is nn.MultiheadAttention.forward:
             found[module.get_submodule("out_proj")] = "nn.MultiheadAttention never calls it"
+        for layer in huggingface.uncalled_layers(module):
+            found[layer] = f"{type(module).__name__} never calls it"
     return found
 
 
 def _obstacle(layer: nn.Module) -> str | None:
     if isinstance(layer, Float8Layer):
         return None
-    if huggingface.is_offloaded(layer):
+    if is_offloaded(layer):
         return "is offloaded by a device_map"
     if not _has_usual_forward(layer):
         return "has its own forward"
@@ -74,7 +77,7 @@ def _obstacle(layer: nn.Module) -> str | None:
 
 
 def _has_usual_forward(layer: nn.Module) -> bool:
-    if huggingface.has_own_forward(layer) and not huggingface.has_device_hook(layer):
+    if has_own_forward(layer) and not has_device_hook(layer):
         return False
     for usual in (nn.Linear, huggingface.conv1d_class()):
         if usual and isinstance(layer, usual):

@@ -4,7 +4,10 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from ottava._checks import require_module
+from ottava._dtensor import local_part
 from ottava._ops import ops
+from ottava._tables import aligned
 from ottava.fused import fusion_notes
 from ottava.layer import Float8Layer
 from ottava.selection import candidates, obstacles, weight_names
@@ -57,9 +60,7 @@ class Summary:
             for layer in self.layers
         ]
         filled = [column for column in zip(*rows, strict=True) if any(column[1:])]
-        rows = list(zip(*filled, strict=True))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        lines = aligned(list(zip(*filled, strict=True)))
         fp8 = [layer for layer in self.layers if layer.recipe]
         total = sum(layer.parameters for layer in self.layers)
         share = sum(layer.parameters for layer in fp8) / max(total, 1)
@@ -72,8 +73,7 @@ class Summary:
 
 def summary(model: nn.Module) -> Summary:
     """Describes each of a model's linear layers."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"summary takes an nn.Module, not {type(model).__name__}")
+    require_module(model, "summary")
     blocked, fusion = obstacles(model), fusion_notes(model)
     return Summary(
         tuple(
@@ -117,7 +117,7 @@ def _shape(layer: nn.Module) -> tuple[int, ...]:
 
 
 def _bytes(parameter: Tensor) -> int:
-    local: Tensor = getattr(parameter, "_local_tensor", parameter)
+    local = local_part(parameter)
     if isinstance(local, Float8Weight):
         return local.store.nbytes
     return local.numel() * local.element_size()

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ottava._autograd import wants_derivative
 from ottava._ops import ops
-from ottava.recipe import WHOLE, Block, as_block, block_grid, cast_text
+from ottava._shapes import matrix_shape
+from ottava.recipe import MEASURED_RULES, WHOLE, Block, as_block, block_grid, cast_text
 
 _TORCH_DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 _FORMATS = tuple(ops.format_names())
-_RULES = ("amax", "pow2", "pow2-floor")
 _STORED_VERSION = 1
 
 
@@ -41,7 +41,7 @@ class Float8Tensor:
         self.codes = codes
         self.format = format
         self._block = as_block(block)
-        grid = block_grid(self._block, *_matrix_shape(codes.shape))
+        grid = block_grid(self._block, *matrix_shape(codes.shape))
         if scales.shape != grid and not scales.numel() == math.prod(grid) == 1:
             raise ValueError(f"these blocks need scales of shape {grid}, not {tuple(scales.shape)}")
         self.scales = scales.reshape(grid)
@@ -129,7 +129,7 @@ class Float8Tensor:
         return self._reshaped(self.codes.reshape(*shape))  # type: ignore[arg-type]
 
     def _reshaped(self, codes: Tensor) -> "Float8Tensor":
-        old, new = _matrix_shape(self.shape), _matrix_shape(codes.shape)
+        old, new = matrix_shape(self.shape), matrix_shape(codes.shape)
         if old == new:
             same = self._like(codes, self.scales, self._block)
             same._transposed = self._transposed
@@ -150,7 +150,7 @@ class Float8Tensor:
         return other
 
     def _operand(self) -> tuple[Tensor, Tensor, str]:
-        codes = self.codes.reshape(_matrix_shape(self.shape))
+        codes = self.codes.reshape(matrix_shape(self.shape))
         return codes, self.scales, cast_text(self.format, self._block, self._rule)
 
     def __matmul__(self, other: "Float8Tensor | Tensor") -> Tensor:
@@ -187,10 +187,6 @@ class Float8Tensor:
 torch.serialization.add_safe_globals([Float8Tensor])
 
 
-def _matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
-    return math.prod(shape[:-1]), shape[-1] if shape else 1
-
-
 def quantize(
     x: Tensor,
     format: str = "e4m3",
@@ -215,15 +211,17 @@ def quantize(
     block = as_block(block)
     given = given_t = None
     if isinstance(scale, Tensor):
-        rows, cols = _matrix_shape(x.shape)
+        rows, cols = matrix_shape(x.shape)
         given = _scale_grid(scale, block_grid(block, rows, cols), x.device)
         if both_layouts and block[0] != block[1]:
             if scale.numel() != 1:
                 raise ValueError(f"the two layouts of {block} blocks cannot share given scales")
             given_t = _scale_grid(scale, block_grid(block, cols, rows), x.device)
         scale = "given"
-    elif isinstance(scale, str) and scale not in _RULES:
-        raise ValueError(f"scale must be one of {_RULES}, a number or a tensor, not {scale!r}")
+    elif isinstance(scale, str) and scale not in MEASURED_RULES:
+        raise ValueError(
+            f"scale must be one of {MEASURED_RULES}, a number or a tensor, not {scale!r}"
+        )
 
     text = cast_text(format, block, scale)
     codes, scales, codes_t, scales_t = ops.quantize(
@@ -272,4 +270,4 @@ def matmul(
 def _operand(operand: Float8Tensor | Tensor) -> tuple[Tensor, Tensor | None, str]:
     if isinstance(operand, Float8Tensor):
         return operand._operand()
-    return operand.reshape(_matrix_shape(operand.shape)), None, ""
+    return operand.reshape(matrix_shape(operand.shape)), None, ""

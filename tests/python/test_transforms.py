@@ -62,3 +62,11 @@ def test_a_fused_model_exports_with_every_gradient(device):
     exported = torch.export.export(model, (tokens,)).module()
     exported(tokens).sum().backward()
     assert all(parameter.grad is not None for parameter in exported.parameters())
+
+
+def test_symbolic_tracing_is_refused_after_convert_and_works_before(recipe, device):
+    model, x = nn.Sequential(nn.Linear(8, 4)).to(device), torch.randn(3, 8, device=device)
+    traced = ottava.convert(torch.fx.symbolic_trace(model), recipe)
+    assert_identical(traced(x), model(x))
+    with pytest.raises(TypeError, match="trace the model before"):
+        torch.fx.symbolic_trace(model)

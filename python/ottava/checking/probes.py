@@ -14,8 +14,8 @@ from ottava._ops import FLOAT_DTYPES
 from ottava.checking.session import check
 from ottava.experts import Experts, GroupedLinear
 from ottava.fused import GatedMLP
-from ottava.optim import AdamW
-from ottava.weights.modes import MODES
+from ottava.optim import STATES, AdamW
+from ottava.weights import MODES
 
 Probe = Callable[[torch.device], None]
 
@@ -139,8 +139,5 @@ PROBES: dict[str, Probe] = {
     "fused blocks": _fused_blocks,
     "grouped products": _experts,
     **{f"{mode} weights": partial(_held_weights, mode) for mode in MODES if mode != "plain"},
-    **{
-        f"AdamW, {states} moments": partial(_optimizer, states)
-        for states in ("fp8", "hif8", "mxfp8", "fp32")
-    },
+    **{f"AdamW, {states} moments": partial(_optimizer, states) for states in STATES},
 }

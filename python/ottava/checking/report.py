@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ottava._tables import Table, aligned
 from ottava.recipe import Cast, Recipe
 
 if TYPE_CHECKING:
@@ -13,8 +14,6 @@ if TYPE_CHECKING:
 NOTABLE_SHORTFALL = 3.0
 NOTABLE_FOLDING_ERROR = 0.01
 NOTABLE_PRODUCT_ERROR = 0.2  # a sound product's worst call stays under half of this
-
-Table = list[tuple[str, ...]]
 
 
 @dataclass(frozen=True)
@@ -102,21 +101,13 @@ def _share(share: float) -> str:
     return "0" if share == 0 else "<0.01%" if share < 1e-4 else f"{share:.2%}"
 
 
-def _aligned(table: Table, text_columns: int) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return [
-        "  ".join(
-            cell.rjust(width) if text_columns <= i < len(row) - 1 else cell.ljust(width)
-            for i, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in table
-    ]
+def number_columns(table: Table) -> range:
+    """Of a report's table: all but the three names and the advice."""
+    return range(3, len(table[0]) - 1)
 
 
 class Report:
     """Prints as tables. `operands` and `products` hold the same as data, worst first."""
-
-    TEXT_COLUMNS = 3
 
     def __init__(
         self, against: str, operands: Sequence[OperandReport], products: Sequence[ProductReport]
@@ -199,7 +190,7 @@ class Report:
             shown = table if rows is None else table[: rows + 1]
             rest = [f"and {len(table) - len(shown)} more"] if len(shown) < len(table) else []
             if len(table) > 1:
-                lines += [title, *_aligned(shown, self.TEXT_COLUMNS), *rest, ""]
+                lines += [title, *aligned(shown, number_columns(table)), *rest, ""]
         return "\n".join([*lines, self.verdict()])
 
     def __repr__(self) -> str:

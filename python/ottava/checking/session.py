@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from typing_extensions import Self
 
+from ottava._checks import require_module
 from ottava._ops import ops
 from ottava.checking import tracking
 from ottava.checking.report import OperandReport, ProductReport, Report
@@ -146,8 +147,7 @@ def check(model: nn.Module, against: str = "cpu", *, tolerance: float | None = N
         tolerance: the largest relative error of a product, by norm. The default against "cpu" is
             what rounding explains; against "bf16" there is none.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"check takes an nn.Module, not {type(model).__name__}")
+    require_module(model, "check")
     if against not in BASELINES:
         raise ValueError(f"against must be one of {BASELINES}, not {against!r}")
     if tolerance is not None and not (isinstance(tolerance, Real) and tolerance >= 0):

@@ -3,7 +3,9 @@
 import argparse
 from collections.abc import Sequence
 
+from ottava.optim import STATES
 from ottava.recipe import DEFAULT_RECIPE, RECIPES
+from ottava.weights import MODES
 
 
 def add_arguments(
@@ -26,14 +28,14 @@ def add_arguments(
     group.add_argument(
         "--weights",
         type=str.lower,
-        choices=("plain", "cached", "packed"),
+        choices=MODES,
         default="plain",
         help="how linear layers hold their weights (default: %(default)s)",
     )
     group.add_argument(
         "--quant-states",
         type=str.lower,
-        choices=("fp8", "hif8", "mxfp8", "fp32"),
+        choices=STATES,
         default="fp32",
         help="the format of AdamW's moments (default: %(default)s)",
     )

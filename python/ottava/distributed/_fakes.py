@@ -3,30 +3,26 @@
 import torch
 from torch import Tensor
 
-from ottava._fakes import _as_matrix, _quantized
-from ottava._meta import register_fake
+from ottava._meta import register_fake, register_without_result
+from ottava._shapes import empty_quantized, matrix_shape
+from ottava.distributed.operand import cast_of
 from ottava.recipe import Cast, Recipe, as_block, block_grid
 
 
-def _cast_of(text: str, role: int) -> Cast:
-    recipe = Recipe.named(text)
-    cast = (recipe.input, recipe.weight, recipe.grad_output)[role]
+def _fp8_cast(text: str, role: int) -> Cast:
+    cast = cast_of(Recipe.named(text), role)
     if cast is None:
         raise ValueError("the recipe keeps this operand in high precision")
     return cast
 
 
-@register_fake("ottava::propose_scales")
-@register_fake("ottava::cast_shard")
-@register_fake("ottava::matmul_into")
-def _(*tensors: object) -> None:
-    return None
+register_without_result("ottava::propose_scales", "ottava::cast_shard", "ottava::matmul_into")
 
 
 @register_fake("ottava::operand_bases")
 def _(input: Tensor, recipe: str, role: int, state: Tensor | None) -> tuple[Tensor, Tensor]:
-    block = _cast_of(recipe, role).block
-    rows, cols = _as_matrix(input)
+    block = _fp8_cast(recipe, role).block
+    rows, cols = matrix_shape(input.shape)
     return (
         input.new_empty(block_grid(as_block(block), rows, cols), dtype=torch.float32),
         input.new_empty(block_grid(block, cols, rows) if block else (0,), dtype=torch.float32),
@@ -45,14 +41,14 @@ def _(
     basis: Tensor | None,
     basis_t: Tensor | None,
 ) -> list[Tensor]:
-    cast = _cast_of(recipe, role)
+    cast = _fp8_cast(recipe, role)
 
     def layout(wanted: bool, rows: int, cols: int) -> tuple[Tensor, ...]:
         if wanted:
-            return _quantized(input, rows, cols, cast)
+            return empty_quantized(input, rows, cols, cast)
         return (input.new_empty((0, cols), dtype=torch.uint8),) * 2
 
-    rows, cols = _as_matrix(input)
+    rows, cols = matrix_shape(input.shape)
     return [
         *layout(direct, rows, cols),
         *layout(transposed, cols, rows),

@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
 from ottava import delayed
+from ottava._checks import require_module
 from ottava.distributed import fsdp
 from ottava.distributed.checkpoint import plain_name
 from ottava.distributed.collectives import as_group
@@ -47,8 +48,7 @@ def attach(
         summed: parameters whose gradient the step first sums over a group, such as an embedding
             that two stages hold.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"attach takes an nn.Module, not {type(model).__name__}")
+    require_module(model, "attach")
     if not isinstance(optimizer, Optimizer | None):
         raise TypeError(f"optimizer must be a torch Optimizer, not {type(optimizer).__name__}")
     if gather not in GATHER_MODES:

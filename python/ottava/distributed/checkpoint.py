@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from ottava._dtensor import local_part
 from ottava.distributed.optimizer import inner_optimizer
 from ottava.distributed.states import to_portable, window
 from ottava.distributed.storage import Reader, write
@@ -91,7 +92,7 @@ def _check_names(model: nn.Module) -> None:
     """
     own: dict[tuple[str, tuple[int, ...]], list[float]] = {}
     for name, parameter in model.named_parameters():
-        local = getattr(parameter, "_local_tensor", parameter)
+        local = local_part(parameter)
         if local.ndim > 1 and local.numel():
             corner = window(parameter)[1] if isinstance(parameter, DTensor) else ()
             sample = local.detach().flatten()[:: -(-local.numel() // _SAMPLES)]

@@ -14,8 +14,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
 
+from ottava._autograd import is_in_backward
+from ottava._dtensor import local_part
 from ottava.distributed.gathered import GatheredWeight
 from ottava.distributed.shards import Shard, Split, agree, form_of
 from ottava.distributed.units import Unit, finish_setup, unit_of, units_in
@@ -47,7 +48,7 @@ class _Gather:
         self, shard: Shard, local: Tensor, dtype: torch.dtype, unit: Unit, habits: _Habits
     ) -> None:
         self.shard, self.dtype, self.unit, self.habits = shard, dtype, unit, habits
-        self.in_backward = _in_backward()
+        self.in_backward = is_in_backward()
         self.scales = shard.scales
         self.carried: list[Block] = []
         self.beside: dict[Form, tuple[Tensor, Any]] = {}
@@ -130,10 +131,6 @@ def _used_here(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
 def _shard(unit: Unit, module: nn.Module, weight: Float8Weight, shape: torch.Size) -> Shard | None:
     """None for a weight that is not gathered in FP8."""
     store = weight.store
@@ -173,7 +170,7 @@ def pre_all_gather(
         return (Split(weight.shape, shape, unit.ranks).padded(local, dtype),), None
     assert isinstance(store, Cached)
     assert isinstance(module, Float8Layer)
-    if not (shard.is_settled or (_in_backward() and shard.scales)):
+    if not (shard.is_settled or (is_in_backward() and shard.scales)):
         agree([(shard, store, local)])
     shard.use()
 
@@ -199,7 +196,7 @@ def post_all_gather(
     if gather is None:
         return (outputs[0], []) if out is None else None
     if out is not None:
-        weight: Any = out._local_tensor if isinstance(out, DTensor) else out
+        weight: Any = local_part(out)
         weight.source.receive(gather, outputs)
         return None
     source, shard = _Unsharded(), gather.shard

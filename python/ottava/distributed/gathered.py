@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ottava._fakes import operand_bytes
 from ottava._ops import ops
+from ottava._shapes import matrix_shape, operand_bytes
 from ottava.recipe import Cast
-from ottava.weights.store import Layout, Operand, is_traced, weight_cast
+from ottava.weights.store import Operand, is_traced, weight_cast
 
 aten: Any = torch.ops.aten
 
@@ -70,7 +70,9 @@ class GatheredWeight(Tensor):
         if self.source is not None:
             operand = self.source.operand(transposed)
             return (ops.pack_operand(*operand, self.cast), None) if transposed else operand
-        rows, cols = Layout(tuple(self.shape), recipe, False, self.cast).sides(transposed)
+        rows, cols = matrix_shape(self.shape)
+        if transposed:
+            rows, cols = cols, rows
         return _operand(self.handle, self.cast, transposed, rows, cols, self.device), None
 
     @classmethod

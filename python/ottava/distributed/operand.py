@@ -6,11 +6,15 @@ import torch
 from torch import Tensor
 
 from ottava._ops import ops
-from ottava.recipe import WHOLE, Block, Cast, as_block, block_grid, cast_text
+from ottava.recipe import WHOLE, Block, Cast, Recipe, as_block, block_grid, cast_text
 
 # A layer's operands and products, numbered as in the core.
 INPUT, WEIGHT, GRAD_OUTPUT = range(3)
 OUTPUT, GRAD_INPUT, GRAD_WEIGHT = range(3)
+
+
+def cast_of(recipe: Recipe, role: int) -> Cast | None:
+    return (recipe.input, recipe.weight, recipe.grad_output)[role]
 
 
 class Operand(NamedTuple):

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from ottava._dtensor import with_local_part
 from ottava.distributed.collectives import reachable
 from ottava.distributed.gradients import sum_over
 from ottava.distributed.states import first_element, to_local, to_portable
@@ -17,6 +18,7 @@ from ottava.optim import AdamW
 from ottava.optim.batch import Batch, Slot
 from ottava.optim.gradient import ScaledGradient
 from ottava.optim.options import Group
+from ottava.optim.state import TORCH_MOMENTS
 from ottava.weights import mode_of
 
 Groups = tuple[dist.ProcessGroup, ...]
@@ -46,7 +48,7 @@ class Ranks:
         if not isinstance(parameter, DTensor):
             return
         # torch's flattened state dicts load only the names that the live state has.
-        held |= dict.fromkeys(("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + amsgrad])
+        held |= dict.fromkeys(TORCH_MOMENTS[: 2 + amsgrad])
         mesh = parameter.device_mesh
         groups = tuple(
             mesh.get_group(axis)
@@ -145,9 +147,7 @@ def _relabel_as_summed(parameter: DTensor) -> list[dist.ProcessGroup]:
         local_gradient(parameter.grad)
         return []
     if differing:
-        parameter.grad = DTensor.from_local(
-            local, mesh, parameter.placements, shape=parameter.shape, stride=parameter.stride()
-        )
+        parameter.grad = with_local_part(parameter, local)
     return [mesh.get_group(axis) for axis in differing]
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ottava._ops import ops
+from ottava._shapes import round_up
 from ottava.distributed import sharing
 from ottava.distributed.collectives import take_largest
 from ottava.distributed.operand import (
@@ -24,11 +25,12 @@ from ottava.distributed.operand import (
     OUTPUT,
     WEIGHT,
     Operand,
+    cast_of,
     multiply,
 )
 from ottava.distributed.products import Gather, Scatter
 from ottava.functional import refuse_double_backward
-from ottava.recipe import WHOLE, Cast, Recipe, as_block
+from ottava.recipe import WHOLE, Recipe, as_block
 from ottava.weights import backward_operand, forward_operand
 
 
@@ -61,9 +63,6 @@ class Plan:
     axis: int
     dtype: torch.dtype
 
-    def cast_of(self, role: int) -> Cast | None:
-        return (self.recipe.input, self.recipe.weight, self.recipe.grad_output)[role]
-
     @property
     def rows(self) -> int:
         return math.prod(self.tokens)
@@ -73,13 +72,13 @@ class Plan:
         """Enough that no block of tokens straddles two ranks."""
         casts = filter(None, (self.recipe.input, self.recipe.grad_output))
         step = math.lcm(*(side for cast in casts for side in as_block(cast.block)))
-        return (self.rows + step - 1) // step * step
+        return round_up(self.rows, step)
 
     def cast(
         self, matrix: Tensor, role: int, direct: bool, transposed: bool, sum_rows: bool = False,
         bases: tuple[Tensor | None, Tensor | None] = (None, None),
     ) -> Layouts:  # fmt: skip
-        cast = self.cast_of(role)
+        cast = cast_of(self.recipe, role)
         if cast is None:
             row_sum = matrix.sum(0, dtype=torch.float32) if sum_rows else None
             return Layouts(Operand(matrix), Operand(matrix.t()), None, row_sum)
@@ -100,7 +99,7 @@ class Plan:
     ) -> Layouts:
         """Ranks agree on any scale that spans their tokens, so that dW is one product."""
         matrix = tensor.reshape(self.rows, tensor.shape[-1])
-        cast = self.cast_of(role)
+        cast = cast_of(self.recipe, role)
         block = as_block(cast.block) if cast else None
         in_fp8 = transposed and not self.recipe.high_precision_weight_grad
         if block is None or block[1] != -1 or not (in_fp8 or block == WHOLE):

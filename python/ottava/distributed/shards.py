@@ -14,11 +14,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ottava._ops import ops
+from ottava._shapes import matrix_shape
 from ottava.distributed.collectives import take_largest
-from ottava.recipe import Block, Cast, as_block, block_grid, cast_text
+from ottava.recipe import POWER_OF_TWO_RULES, Block, Cast, as_block, block_grid, cast_text
 from ottava.weights.cached import Cached, Reuse
-
-_POWERS_OF_TWO = ("pow2", "pow2-floor")
 
 
 def form_of(cast: Cast, transposed: bool) -> Block:
@@ -38,7 +37,7 @@ class Split:
 
     @property
     def matrix(self) -> tuple[int, int]:
-        return math.prod(self.shape[:-1]), self.shape[-1]
+        return matrix_shape(self.shape)
 
     @property
     def corner(self) -> tuple[int, int] | None:
@@ -79,7 +78,8 @@ class Shard:
             for form in (form_of(cast, False), form_of(cast, True))
         }
         # A power of two travels, and is kept, as one byte.
-        self.scale_dtype = torch.float8_e8m0fnu if cast.scale in _POWERS_OF_TWO else torch.float32
+        in_a_byte = cast.scale in POWER_OF_TWO_RULES
+        self.scale_dtype = torch.float8_e8m0fnu if in_a_byte else torch.float32
         size = sum(map(math.prod, self.grids.values())) * self.scale_dtype.itemsize
         with torch.inference_mode(False):
             self.proposals = torch.zeros(size, dtype=torch.uint8, device=device)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
+from ottava._dtensor import local_part, with_local_part
 from ottava.optim import state
 
 
@@ -37,14 +38,13 @@ def placed_like(parameter: Tensor, local: Tensor) -> Tensor:
     """This rank's values for a parameter, as a DTensor if that is one. They stay on the host."""
     if not isinstance(parameter, DTensor):
         return local
-    mesh, placements = parameter.device_mesh, parameter.placements
-    shape, stride = parameter.shape, parameter.stride()
-    return DTensor.from_local(local, mesh, placements, shape=shape, stride=stride).cpu()
+    placed: Tensor = with_local_part(parameter, local)
+    return placed.cpu()
 
 
 def to_portable(held: state.State, parameter: Tensor) -> state.State:
     """From the optimizer's own form."""
-    local = parameter._local_tensor if isinstance(parameter, DTensor) else parameter
+    local = local_part(parameter)
     decoded = state.to_torch(held, local.shape, local.device)
     moments = {
         name: placed_like(parameter, value) for name, value in decoded.items() if name != "step"
@@ -62,12 +62,12 @@ def to_local(saved: Any, parameter: Tensor) -> Any:
         whole = state.to_torch(dict(saved), parameter.shape, torch.device("cpu"))
         saved = whole | {"step": saved["step"]}
     return {
-        name: value if name == "step" else _local_part(value, parameter)
+        name: value if name == "step" else _own_part(value, parameter)
         for name, value in saved.items()
     }
 
 
-def _local_part(value: Any, parameter: Tensor) -> Any:
+def _own_part(value: Any, parameter: Tensor) -> Any:
     is_sharded = isinstance(parameter, DTensor)
     if isinstance(value, Tensor) and (is_sharded or isinstance(value, DTensor)):
         if value.shape != parameter.shape:

@@ -21,6 +21,7 @@ from torch.distributed.checkpoint import metadata, state_dict_loader, state_dict
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 
+from ottava._dtensor import local_part
 from ottava.distributed.states import placed_like
 
 VERSION = 1
@@ -142,7 +143,7 @@ class Reader:
         dtype = stored.properties.dtype
         if stored.size != parameter.shape or not stored.size:
             return torch.empty(stored.size, dtype=dtype, device="cpu")
-        shape = getattr(parameter, "_local_tensor", parameter).shape
+        shape = local_part(parameter).shape
         return placed_like(parameter, torch.empty(shape, dtype=dtype, device="cpu"))
 
     def read(self, blanks: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, parallel
 
+from ottava._dtensor import with_local_part
 from ottava.linear import Linear
 from ottava.weights import Float8Weight
 
@@ -64,10 +65,7 @@ def _keeping_mode(split: Callable[..., nn.Module]) -> Callable[..., nn.Module]:
         shard = module.weight
         assert isinstance(shard, DTensor)
         local = held.holding(shard._local_tensor.detach().to(held.dtype))
-        shard = DTensor.from_local(
-            local, device_mesh, shard.placements, shape=shard.shape, stride=shard.stride()
-        )
-        module.weight = nn.Parameter(shard, held.requires_grad)
+        module.weight = nn.Parameter(with_local_part(shard, local), held.requires_grad)
         return module
 
     return apply

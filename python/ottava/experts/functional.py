@@ -8,6 +8,7 @@ from torch import Tensor
 from ottava._autograd import is_exporting, needs_autograd
 from ottava._meta import register_fake
 from ottava._ops import ops
+from ottava._shapes import empty_gradient
 from ottava.functional import output_dtype, refuse_double_backward
 from ottava.layer import Float8Layer
 from ottava.recipe import Recipe, resolved_text
@@ -127,8 +128,7 @@ def _(grad_output: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     _, _, _, transposed, offsets, *_, in_features, input_dtype, weight_dtype = arguments
     tokens, out_features = grad_output.shape
     sides = (in_features, out_features) if transposed else (out_features, in_features)
-    gradients = (input_dtype, (tokens, in_features)), (weight_dtype, (len(offsets), *sides))
-    return tuple(
-        grad_output.new_empty(shape if dtype else 0, dtype=dtype or torch.float32)
-        for dtype, shape in gradients
+    return (
+        empty_gradient(grad_output, input_dtype, tokens, in_features),
+        empty_gradient(grad_output, weight_dtype, len(offsets), *sides),
     )

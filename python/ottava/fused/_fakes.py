@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ottava._meta import register_fake
 from ottava._ops import ops
-from ottava.recipe import Recipe, as_block, block_grid
+from ottava.recipe import MEASURED_RULES, Recipe, as_block, block_grid
 
 
 @register_fake("ottava::rms_norm_forward")
@@ -21,7 +21,7 @@ def _(
 ) -> tuple[Tensor, Tensor]:
     cast = Recipe.named(recipe).input if recipe else None
     count = 0
-    if cast and cast.scale in ("amax", "pow2", "pow2-floor") and cast.block in (None, (1, -1)):
+    if cast and cast.scale in MEASURED_RULES and cast.block in (None, (1, -1)):
         count = block_grid(as_block(cast.block), math.prod(input.shape[:-1]), 1)[0]
     return input.new_empty(input.shape, dtype=dtype), input.new_empty(count, 1, dtype=torch.float32)
 

@@ -5,10 +5,10 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from ottava.forwards import change_class, has_device_hook, has_own_forward
 from ottava.fused.known import kind_of
 from ottava.fused.modules import GatedMLP, Projections
 from ottava.fused.rewiring import HALVES, group_of, rewired
-from ottava.huggingface import change_class, has_device_hook, has_own_forward
 from ottava.linear import Linear
 
 Model = TypeVar("Model", bound=nn.Module)

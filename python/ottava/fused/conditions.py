@@ -10,10 +10,10 @@ from torch.nn.modules import module as hooks
 from ottava._autograd import is_exporting
 from ottava._ops import FLOAT_DTYPES
 from ottava.checking import tracking
+from ottava.forwards import has_own_forward
 from ottava.functional import output_dtype
 from ottava.fused.functional import Norm
 from ottava.fused.known import kind_of
-from ottava.huggingface import has_own_forward
 from ottava.linear import Linear
 
 

@@ -3,17 +3,15 @@
 import torch
 from torch import Tensor
 
-from ottava._meta import register_fake
+from ottava._meta import register_fake, register_without_result
 from ottava._ops import ops
 
 _VERDICT_FLOATS = 3
 
 
-@register_fake("ottava::add_squared_norm")
-@register_fake("ottava::accumulate_gradient")
-@register_fake("ottava::adamw_update")
-def _(*tensors: object) -> None:
-    return None
+register_without_result(
+    "ottava::add_squared_norm", "ottava::accumulate_gradient", "ottava::adamw_update"
+)
 
 
 @register_fake("ottava::judge_step")

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._compile import _disable_dynamo  # unlike torch.compiler.disable, it imports lazily
 from torch.optim.optimizer import Optimizer, ParamsT
 
+from ottava._dtensor import local_part
 from ottava._ops import FLOAT_DTYPES, ops
 from ottava.optim import checkpoint, hooks, options, state
 from ottava.optim.batch import Batch, Slot
@@ -129,18 +130,13 @@ class AdamW(Optimizer):
             self._slots[id(parameter)] = Slot(identity=len(self._slots))
         return self._slots[id(parameter)]
 
-    @staticmethod
-    def _local(tensor: Tensor) -> Tensor:
-        """The part of a parameter or a gradient that this process holds."""
-        return getattr(tensor, "_local_tensor", tensor)
-
     def _layout(self, parameter: Tensor, group: Group) -> state.Layout:
-        return state.Layout(group["states"], bool(group["amsgrad"]), self._local(parameter).shape)
+        return state.Layout(group["states"], bool(group["amsgrad"]), local_part(parameter).shape)
 
     def _adopt(self, parameter: Tensor, group: Group) -> Slot:
         """Brings the parameter's state, whoever put it there, to the group's form and place."""
         _check_dtype(parameter)
-        slot, local = self._slot(parameter), self._local(parameter)
+        slot, local = self._slot(parameter), local_part(parameter)
         found = self.state.get(parameter, {})
         if "moments" in found and found["moments"].is_meta:
             found = {}
@@ -178,12 +174,12 @@ class AdamW(Optimizer):
         # With thousands of small tensors, this loop is much of a step's time.
         batches: dict[tuple[Any, ...], Batch] = {}
         storage = _storage_options(group)
-        slots, states, local_of = self._slots, self.state, self._local
+        slots, states = self._slots, self.state
         for parameter in parameters:
             gradient = parameter.grad
             if gradient is None:
                 continue
-            local, gradient, scale = local_of(parameter), local_of(gradient), None
+            local, gradient, scale = local_part(parameter), local_part(gradient), None
             if type(gradient) is ScaledGradient:
                 scale, gradient = gradient.scale, gradient.payload
             device = local.device
@@ -302,7 +298,7 @@ class AdamW(Optimizer):
             exported["param_groups"].append(options.TORCH_OPTIONS | kept)
             for parameter, key in zip(group["params"], saved_group["params"], strict=True):
                 held = saved["state"].get(key)
-                if held and self._local(parameter) is parameter:
+                if held and local_part(parameter) is parameter:
                     exported["state"][key] = state.to_torch(held, parameter.shape, parameter.device)
                 elif held:  # a shard's moments are saved in this form
                     exported["state"][key] = held | {"step": held["step"].float()}
@@ -340,7 +336,7 @@ class AdamW(Optimizer):
     def _check_states(self, groups: list[Group], states: dict[Tensor, Any]) -> None:
         for group in groups:
             for parameter in group["params"]:
-                device = self._local(parameter).device
+                device = local_part(parameter).device
                 try:
                     state.check(states[parameter], self._layout(parameter, group), device)
                 except ValueError as error:

@@ -9,8 +9,8 @@ from torch._compile import _disable_dynamo
 from torch.utils._pytree import tree_map_only
 
 from ottava._aliasing import guard_data_assignment
+from ottava._mutation import awaited, written_tensors
 from ottava._ops import FLOAT_DTYPES, ops
-from ottava.weights.writes import awaited, written_tensors
 
 aten = torch.ops.aten
 

@@ -3,8 +3,9 @@
 import weakref
 from collections.abc import Callable, Iterable
 
-import torch
 from torch import Tensor
+
+from ottava._autograd import is_in_backward
 
 
 class _Listener:
@@ -35,7 +36,7 @@ def listen(
 
 def reattach(parameters: Iterable[Tensor]) -> None:
     """torch.utils.swap_tensors, which Module.to() may use, leaves hooks listed but silent."""
-    if torch._C._current_graph_task_id() != -1:  # one of them may be running
+    if is_in_backward():  # one of them may be running
         return
     for parameter in parameters:
         if hooks := parameter._post_accumulate_grad_hooks:

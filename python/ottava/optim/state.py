@@ -23,7 +23,7 @@ VERSION = 1
 
 State = dict[str, Tensor]
 
-_TORCH_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+TORCH_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
 
 class Layout(NamedTuple):
@@ -79,7 +79,7 @@ def decode(state: Mapping[str, Any], shape: torch.Size, device: torch.device) ->
     """The moments of either form in fp32, one to a row. Refuses a state that is not sound."""
     layout = _layout_of(state)
     if layout is None:
-        names = _TORCH_MOMENTS if _TORCH_MOMENTS[2] in state else _TORCH_MOMENTS[:2]
+        names = TORCH_MOMENTS if TORCH_MOMENTS[2] in state else TORCH_MOMENTS[:2]
         values = torch.empty(len(names), shape.numel(), dtype=torch.float32, device=device)
         for row, name in zip(values, names, strict=True):
             moment = _tensor(state, name)
@@ -138,6 +138,6 @@ def adopt(state: Mapping[str, Any], layout: Layout, device: torch.device, offloa
 
 def to_torch(state: State, shape: torch.Size, device: torch.device) -> State:
     """torch's form, in fp32 on the host; `device` does the decoding. It loses nothing."""
-    rows = zip(_TORCH_MOMENTS, decode(state, shape, device), strict=False)
+    rows = zip(TORCH_MOMENTS, decode(state, shape, device), strict=False)
     step = torch.tensor(_step_of(state), dtype=torch.float32, device="cpu")
     return {"step": step} | {name: row.view(shape).to("cpu", copy=True) for name, row in rows}

@@ -14,6 +14,7 @@ from matplotlib.ticker import PercentFormatter
 from ottava._ops import ops
 from ottava.checking import Report
 from ottava.checking.plots import COLOURS, plain_grid
+from ottava.checking.report import number_columns
 from ottava.recipe import Recipe
 from ottava.train.outcome import Outcome
 from ottava.train.settings import NO_RECIPE, Settings
@@ -111,7 +112,7 @@ def _layers(report: Report, fault: str | None) -> list[str]:
     ]
     for title, table in (("cast", report.operand_table()), ("product", report.product_table())):
         state = " open" if any(row[-1] for row in table[1:]) else ""
-        rows = _table(table, range(Report.TEXT_COLUMNS, len(table[0]) - 1))
+        rows = _table(table, number_columns(table))
         parts.append(f"<details{state}><summary>Every {title}</summary>{rows}</details>")
     return parts
 

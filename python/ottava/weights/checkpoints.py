@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ottava._dtensor import with_local_part
 from ottava.weights.packed import Packed
 from ottava.weights.store import Store
 from ottava.weights.tensor import Float8Weight, wrap
@@ -25,18 +26,12 @@ def after_save(module: nn.Module, state: dict[str, Any], prefix: str, metadata: 
             packed = isinstance(value.store, Packed)
             state[prefix + name] = _snapshot(value, state) if packed else value.export()
         elif isinstance(shard := _shard_of(value), Float8Weight):
-            state[prefix + name] = _with_shard(value, shard.export())
+            state[prefix + name] = with_local_part(value, shard.export())
 
 
 def _shard_of(value: Any) -> Tensor | None:
     """The local part of a DTensor."""
     return getattr(value, "_local_tensor", None)
-
-
-def _with_shard(like: Any, shard: Tensor) -> Any:
-    return type(like).from_local(
-        shard, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
-    )
 
 
 def _snapshot(weight: Float8Weight, state: dict[str, Any]) -> Tensor:
@@ -58,7 +53,7 @@ def before_load(
         value = state.get(prefix + name)
         shard, loaded_shard = _shard_of(weight), _shard_of(value)
         if assign and isinstance(shard, Float8Weight) and loaded_shard is not None:
-            state[prefix + name] = _with_shard(value, shard.holding(loaded_shard))
+            state[prefix + name] = with_local_part(value, shard.holding(loaded_shard))
         if not isinstance(weight, Float8Weight) or not isinstance(value, Tensor):
             continue
         if value.shape != weight.shape:  # torch reports it

@@ -8,12 +8,13 @@ from torch import Tensor, nn
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_map_only
 
+from ottava._mutation import written_tensors
 from ottava._ops import FLOAT_DTYPES, ops
 from ottava.weights.cached import Cached
 from ottava.weights.packed import Packed, Unpacked
 from ottava.weights.stepping import can_step, step
 from ottava.weights.store import Store, is_traced
-from ottava.weights.writes import write, written_tensors
+from ottava.weights.writes import write
 
 if TYPE_CHECKING:
     from ottava.weights.tensor import Float8Weight

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ottava._dtensor import local_part
 from ottava.recipe import Recipe
 from ottava.weights.packed import Packed
 from ottava.weights.tensor import STORES, Float8Weight, wrap
@@ -16,7 +17,7 @@ _SHARED = "_fp8_shared"  # an attribute of a Parameter; see `share`
 
 def mode_of(weight: Tensor) -> str:
     """One of `MODES`; for a DTensor, that of its shard."""
-    local = getattr(weight, "_local_tensor", weight)
+    local = local_part(weight)
     return local.store.mode if isinstance(local, Float8Weight) else "plain"
 
 

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from ottava._fakes import operand_bytes
 from ottava._meta import register_fake
 from ottava._ops import FLOAT_DTYPES, ops
+from ottava._shapes import matrix_shape, operand_bytes
 from ottava.recipe import Cast
 from ottava.weights.store import Layout, Operand, Store, is_traced
 
 
 @register_fake("ottava::pack_weight")
 def _(values: Tensor, cast: str, key: Tensor | None) -> tuple[Tensor, Tensor]:
-    size = Layout(tuple(values.shape), "", False, cast).operand_bytes(False)
+    size = operand_bytes(*matrix_shape(values.shape), Cast.parse(cast))
     return (
         values.new_empty(size, dtype=torch.uint8),
         values.new_empty(values.numel(), dtype=torch.uint8),

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from ottava._meta import register_fake
+from ottava._meta import register_without_result
 from ottava._ops import ops
 from ottava.weights.cached import Cached
 from ottava.weights.packed import Packed
@@ -11,9 +11,7 @@ if TYPE_CHECKING:
     from ottava.weights.tensor import Float8Weight
 
 
-@register_fake("ottava::adamw_update_packed")
-def _(*arguments: Any) -> None:
-    return None
+register_without_result("ottava::adamw_update_packed")
 
 
 def can_step(kind: type["Float8Weight"], weights: list[Any]) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from ottava._fakes import operand_bytes
+from ottava._shapes import matrix_shape, operand_bytes
 from ottava.recipe import Cast, Recipe
 
 # The `weight` and `weight_scales` of the layer's operators.
@@ -49,7 +49,7 @@ class Layout:
         return math.prod(self.shape)
 
     def sides(self, transposed: bool) -> tuple[int, int]:
-        rows, cols = math.prod(self.shape[:-1]), self.shape[-1] if self.shape else 1
+        rows, cols = matrix_shape(self.shape)
         return (cols, rows) if transposed else (rows, cols)
 
     def operand_bytes(self, transposed: bool) -> int:

@@ -1,15 +1,13 @@
 """An operator that writes to weights runs on their exact values, and their stores then commit."""
 
-from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.futures import Future
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
+from ottava._mutation import awaited
 from ottava.weights.packed import Packed
 from ottava.weights.store import Store
 
@@ -19,27 +17,6 @@ if TYPE_CHECKING:
 aten: Any = torch.ops.aten
 
 _COPIES = {aten.copy_, aten._foreach_copy_, aten.fill_, aten.zero_}
-
-
-def written_tensors(func: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments that a call changes."""
-    return [
-        tensor
-        for index, name in _written_arguments(func)
-        for tensor in tree_leaves(args[index] if index < len(args) else kwargs.get(name))
-    ]
-
-
-@cache
-def _written_arguments(func: OpOverload) -> tuple[tuple[int, str], ...]:
-    arguments = func._schema.arguments
-    if func.namespace == "c10d" and func._schema.name.endswith("_"):
-        return ((0, arguments[0].name),)  # these schemas mark no write
-    return tuple(
-        (index, argument.name)
-        for index, argument in enumerate(arguments)
-        if argument.alias_info and argument.alias_info.is_write
-    )
 
 
 def write(
@@ -110,16 +87,3 @@ def _is_separable(func: OpOverload, args: Any) -> bool:
     over_lists = func._schema.name.startswith(("aten::_foreach_", "aten::_fused_"))
     # The Tensor overloads may hold one scalar for each position in a single tensor.
     return over_lists and func._overloadname != "Tensor" and len(args[0]) > 1
-
-
-def awaited(result: Any) -> Any:
-    """A packed weight can take a collective's values only once they have arrived."""
-    work = dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
-    if work is None:
-        return result
-    work.wait()
-    if isinstance(result, tuple):
-        return result
-    done: Future[list[Tensor]] = Future()  # a second wait for a gloo receive never ends
-    done.set_result([])
-    return torch._C._distributed_c10d._create_work_from_future(done).boxed()  # type: ignore[attr-defined]

@@ -238,3 +238,13 @@ def test_transformers_and_peft_stay_optional():
         "assert not {'transformers', 'peft', 'accelerate'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_summary_calls_fp8_only_the_layers_that_mamba_runs(device):
+    config = transformers.MambaConfig(vocab_size=32, hidden_size=16, num_hidden_layers=1)
+    model = ottava.convert(transformers.MambaModel(config)).to(device).eval()
+    with ottava.check(model) as checked:
+        model(torch.randint(32, (1, 4), device=device))
+    in_fp8 = {row.name for row in ottava.summary(model).layers if row.recipe}
+    assert in_fp8 == {row.layer for row in checked.report().products}
+    assert left_out(model) == {"layers.0.mixer.dt_proj": "MambaMixer never calls it"}

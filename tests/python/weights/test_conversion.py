@@ -15,11 +15,6 @@ from ottava.weights import mode_of, modes
 from reference import assert_identical
 
 
-@pytest.fixture(params=["cached", "packed"])
-def mode(request):
-    return request.param
-
-
 def network(device):
     return nn.Sequential(nn.Linear(32, 48), nn.Linear(48, 16)).to(device)
 

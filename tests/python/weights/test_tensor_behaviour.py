@@ -16,11 +16,6 @@ from ottava.weights import backward_operand, forward_operand, hold, mode_of
 from reference import assert_identical, error, passes
 
 
-@pytest.fixture(params=["cached", "packed"])
-def mode(request):
-    return request.param
-
-
 class Tied(nn.Module):
     def __init__(self):
         super().__init__()

@@ -82,11 +82,6 @@ def check_passes(layer, recipe, mode):
     assert_identical(actual, passes(fresh(layer, recipe, mode), x, dy))
 
 
-@pytest.fixture(params=["cached", "packed"])
-def mode(request):
-    return request.param
-
-
 @pytest.mark.parametrize("write", WRITES)
 def test_each_write_reaches_the_next_passes(device, mode, write):
     layer = ottava.convert(nn.Linear(*SHAPE[::-1], False, device), weights=mode)
