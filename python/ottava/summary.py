@@ -8,6 +8,7 @@ from ottava._checks import require_module
 from ottava._dtensor import local_part
 from ottava._ops import ops
 from ottava._tables import aligned
+from ottava.distributed.fsdp import shard_of
 from ottava.fused import fusion_notes
 from ottava.layer import Float8Layer
 from ottava.selection import candidates, obstacles, weight_names
@@ -93,8 +94,10 @@ def _describe(
         note += f"; {fusion}" if fusion else ""
     # Through `_parameters`, since reading a parametrised weight would compute it.
     weights = [p for key in weight_names(layer) if (p := layer._parameters.get(key)) is not None]
-    stores = [weight.store for weight in weights if isinstance(weight, Float8Weight)]
+    stores = [part.store for part in map(local_part, weights) if isinstance(part, Float8Weight)]
     caches = [store for store in stores if isinstance(store, Cached)]
+    shards = list(filter(None, map(shard_of, caches)))
+    counts = [cache.reuse() for cache in caches] + [shard.reuse() for shard in shards]
     if any(cache.is_lent() for cache in caches):
         note += "; cast at each use while another tensor, such as a state dict's, shares its memory"
     return LayerSummary(
@@ -103,10 +106,10 @@ def _describe(
         recipe,
         note,
         sum(p.numel() for p in held),
-        sum(map(_bytes, held)),
+        sum(map(_bytes, held)) + sum(shard.nbytes for shard in shards),
         mode_of(weights[0]) if weights else "plain",
-        sum(cache.reuse().hits for cache in caches),
-        sum(cache.reuse().misses for cache in caches),
+        sum(count.hits for count in counts),
+        sum(count.misses for count in counts),
     )
 
 

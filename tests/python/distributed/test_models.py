@@ -68,3 +68,17 @@ def test_summary_and_check_see_through_shards(device):
         ((48, 32), "rowwise"),
         ((32, 48), "rowwise"),
     ]
+
+
+@on_ranks(2)
+def test_summary_counts_the_casts_and_bytes_of_shards(device):
+    model = ottava.convert(mlp(device, 32, 48, bias=False), weights="cached")
+    attach(fully_shard(model, mesh=mesh_of(device), reshard_after_forward=True))
+    optimizer = torch.optim.SGD(model.parameters())
+    for _ in range(2):
+        for _ in range(3):
+            model(torch.randn(4, 32, device=device)).sum().backward()
+        optimizer.step()
+    (layer,) = ottava.summary(model).layers
+    assert (layer.hits, layer.misses) == (10, 2)
+    assert layer.bytes == 24 * 32 * (4 + 1) + 2 * 4
