@@ -17,7 +17,8 @@ struct Capabilities {
   bool fp8_product = false;       ///< E4M3 and E5M2 under one scale
   bool fp8_block_scales = false;  ///< and under scales per row, per 1x128 and per 128x128
   bool bf16_product = false;
-  bool fp32_output = false;  ///< from 16-bit operands
+  bool fp32_output = false;         ///< from 16-bit operands
+  bool decodes_in_product = false;  ///< see DenseProductJob::b_codes
 };
 
 struct CapabilitiesJob {
@@ -104,6 +105,9 @@ struct DenseProductJob {
   const float* scale_a = nullptr;  ///< null stands for one
   const float* scale_b = nullptr;
   bool accumulate = false;  ///< add to `out`; never with a bias
+  /// Only for bf16 and with Capabilities::decodes_in_product: `b` has no data, and stands for
+  /// these, decoded, with `exponent_only` if there is a `scale_b`. Their rows are contiguous.
+  Quantized b_codes;
 };
 
 /// out = a * b^T + bias on FP8 tensor cores, where Capabilities promise them.

@@ -108,9 +108,15 @@ void decoded_product(const Context& context, const Capabilities& device, const O
                      const Operand& b, const Matrix& out, const ProductOptions& options) {
   const DType dtype = product_dtype(device, a, b, out.dtype, options.precision);
   const ScratchMatrix dense_a = to_dense(context, a, dtype);
-  const ScratchMatrix dense_b = to_dense(context, b, dtype);
+  const bool in_product =
+      device.decodes_in_product && dtype == DType::kBF16 && b.is_fp8 && is_plain(b.fp8.codes);
+  const ScratchMatrix dense_b = in_product ? ScratchMatrix{} : to_dense(context, b, dtype);
   DenseProductJob job{dense_a,       dense_b,           out, options.bias, lone_scale(a),
                       lone_scale(b), options.accumulate};
+  if (in_product) {
+    job.b = Matrix::dense(nullptr, dtype, b.rows(), b.cols());
+    job.b_codes = b.fp8;
+  }
   if (out.dtype == dtype || out.dtype == DType::kF32) return context.run(job);
 
   const ScratchMatrix wide(context, DType::kF32, out.rows, out.cols);

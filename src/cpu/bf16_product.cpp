@@ -4,9 +4,11 @@
 #include <cpuid.h>
 #include <immintrin.h>
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 
+#include "cpu/decode.h"
 #include "cpu/transpose.h"
 #include "ottava/cast.h"
 #include "ottava/matmul.h"
@@ -22,7 +24,7 @@ constexpr int64_t kCols = 64;
 constexpr int64_t kLanes = 16;
 constexpr int64_t kVectors = kCols / kLanes;
 constexpr int64_t kDepth = 1024;             // of a panel, which then stays in the L2 cache
-constexpr int64_t kTaskRows = 86 * kRows;    // enough to make packing a panel negligible
+constexpr int64_t kTaskRows = 172 * kRows;   // enough to make packing a panel negligible
 constexpr int64_t kGrainProducts = 1 << 20;  // a thread is not worth waking for fewer
 
 // Up to 64 rows of b, as [pair along K][row], padded with zeros.
@@ -34,16 +36,24 @@ struct Panel {
   alignas(64) std::array<uint32_t, kDepth / 2 * kCols> pairs;
 };
 
-OTTAVA_BF16_TARGET void pack(const Matrix& b, Panel& panel) {
+OTTAVA_BF16_TARGET void pack(const Matrix& b, DecodeJob codes, Panel& panel) {
+  alignas(64) std::array<BF16, kLanes * kDepth> decoded;
   for (int64_t col = 0; col < kCols; col += kLanes) {
+    const int64_t rows = std::clamp<int64_t>(panel.cols - col, 0, kLanes);
+    Matrix source = codes.out = Matrix::dense(decoded.data(), DType::kBF16, kLanes, kDepth);
+    if (rows > 0 && codes.input) {
+      decode_part(codes, {panel.col + col, panel.start, rows, panel.depth});
+    } else if (rows > 0) {
+      source = b;
+      source.data = b.at<BF16>(panel.col + col, panel.start);
+    }
     for (int64_t k = 0; k < panel.depth; k += 2 * kLanes) {
       const __mmask32 present = ~0U >> larger<int64_t>(k + 2 * kLanes - panel.depth, 0);
       alignas(64) std::array<uint32_t, kLanes * kLanes> square;
       for (int64_t lane = 0; lane < kLanes; ++lane) {
-        const int64_t row = panel.col + smaller(col + lane, panel.cols - 1);
         _mm512_store_si512(&square[lane * kLanes],
-                           _mm512_maskz_loadu_epi16(col + lane < panel.cols ? present : 0,
-                                                    b.at<BF16>(row, panel.start + k)));
+                           _mm512_maskz_loadu_epi16(lane < rows ? present : 0,
+                                                    source.at<BF16>(lane < rows ? lane : 0, k)));
       }
       transpose_16x16(square.data(), kLanes, &panel.pairs[k / 2 * kCols + col], kCols);
     }
@@ -125,7 +135,7 @@ OTTAVA_BF16_TARGET void multiply_rows(const HostProduct& product, const Panel& p
 }
 
 template <class T>
-void multiply(const Context& context, const HostProduct& product) {
+void multiply(const Context& context, const HostProduct& product, const DecodeJob& codes) {
   const Matrix& out = product.out;
   const int64_t depth = product.a.cols;
   const int64_t panels = ceil_div(out.cols, kCols);
@@ -139,7 +149,7 @@ void multiply(const Context& context, const HostProduct& product) {
       panel.cols = smaller(kCols, out.cols - panel.col);
       for (panel.start = 0; panel.start < depth; panel.start += kDepth) {
         panel.depth = smaller(kDepth, depth - panel.start);
-        pack(product.b, panel);
+        pack(product.b, codes, panel);
         for (int64_t row = 0; row < smaller(task_rows, out.rows - first); row += kRows) {
           multiply_rows<T>(product, panel, first + row, carried[row / kRows]);
         }
@@ -151,7 +161,7 @@ void multiply(const Context& context, const HostProduct& product) {
 }
 
 // Flushing then loses only what lies 2^-40 or more below the largest term.
-bool is_clear_of_flushing(const Context& context, const HostProduct& product) {
+bool is_clear_of_flushing(const Context& context, const HostProduct& product, DecodeJob codes) {
   constexpr double kSmallest = 0x1p-86;
   const auto largest = [&](const Matrix& matrix) -> double {
     float result = 0.0F;
@@ -160,8 +170,13 @@ bool is_clear_of_flushing(const Context& context, const HostProduct& product) {
     if (result < 0x1p-43F) amax(context, matrix, {}, slot);
     return result;
   };
+  std::array<BF16, kDepth> first_row;
+  if (codes.input) {
+    codes.out = Matrix::dense(first_row.data(), DType::kBF16, 1, smaller(kDepth, product.b.cols));
+    decode_part(codes, {0, 0, 1, codes.out.cols});
+  }
   const double a = largest(product.a);
-  const double b = largest(product.b);
+  const double b = largest(codes.input ? codes.out : product.b);
   return smaller(smaller(a, b), a * b) >= kSmallest;
 }
 
@@ -173,19 +188,21 @@ bool has_matrix_units() {
 
 }  // namespace
 
-bool try_bf16_product(const Context& context, const HostProduct& product) {
+bool try_bf16_product(const Context& context, const HostProduct& product, const DecodeJob& codes) {
   static const bool host_is_faster = has_matrix_units();
   if (!capabilities(context).bf16_product) return false;
+  if (codes.input && product.a.rows > 2 * kTaskRows) return false;
   const bool wide = product.out.dtype == DType::kF32;
   const bool contiguous = product.a.has_contiguous_rows() && product.b.has_contiguous_rows();
-  if (wide ? !is_clear_of_flushing(context, product) : host_is_faster || !contiguous) return false;
+  if (wide ? !is_clear_of_flushing(context, product, codes) : host_is_faster || !contiguous)
+    return false;
 
   const ScratchMatrix a = with_contiguous_rows(context, product.a);
   const ScratchMatrix b = with_contiguous_rows(context, product.b);
   HostProduct by_rows = product;
   by_rows.a = a;
   by_rows.b = b;
-  (wide ? multiply<float> : multiply<BF16>)(context, by_rows);
+  (wide ? multiply<float> : multiply<BF16>)(context, by_rows, codes);
   return true;
 }
 
@@ -193,7 +210,8 @@ bool try_bf16_product(const Context& context, const HostProduct& product) {
 
 #else
 
-bool ottava::cpu::try_bf16_product(const Context& /*context*/, const HostProduct& /*product*/) {
+bool ottava::cpu::try_bf16_product(const Context& /*context*/, const HostProduct& /*product*/,
+                                   const DecodeJob& /*codes*/) {
   return false;
 }
 

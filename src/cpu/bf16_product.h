@@ -3,12 +3,14 @@
 #pragma once
 
 #include "ottava/context.h"
+#include "ottava/jobs.h"
 
 namespace ottava::cpu {
 
 /// Computes the product and returns true, or leaves it to the host library: if the processor lacks
 /// these instructions or has faster ones, or an fp32 result would suffer from their flushing.
-/// `a` and `b` are bf16; `out` and `bias` are both fp32 or both bf16.
-bool try_bf16_product(const Context& context, const HostProduct& product);
+/// `a` and `b` are bf16; `out` and `bias` are both fp32 or both bf16. If `codes` has an input,
+/// that is decoded piece by piece in place of `b`, unless `a` is so tall that decoding once pays.
+bool try_bf16_product(const Context& context, const HostProduct& product, const DecodeJob& codes);
 
 }  // namespace ottava::cpu

@@ -18,6 +18,7 @@ constexpr int64_t kShortestRun = 32;  // of a block that fits in a tile
 struct Staged {
   Tile tile;
   int64_t stride;
+  Matrix next;  // the part of the input that the next tile takes, if any
   alignas(64) std::array<float, kTileElements> values;
 
   [[nodiscard]] const float* row(int64_t index) const { return &values[index * stride]; }
@@ -39,7 +40,7 @@ void load(const Matrix& input, Staged& staged) {
     const int64_t present = tile.row + row < input.rows ? cols : 0;
     if (present > 0) {
       const T* source = input.at<T>(tile.row + row, tile.col);
-      if (tile.col + 2 * cols <= input.cols) prefetch(source + cols, cols * int64_t{sizeof(T)});
+
       for (int64_t col = 0; col < present; ++col) line[col] = to_float(source[col]);
     }
     if (present < staged.stride) std::fill(line + present, line + staged.stride, 0.0F);
@@ -136,6 +137,10 @@ void encode_tile(const Staged& staged, Block block, TileScales& scales, uint8_t*
   const int64_t count = scales.rows * scales.cols;
   for (int64_t i = 0; i < count; ++i) scales.values[i] = multiplier_of(scales.values[i]);
 
+  // Asking for the next tile piece by piece keeps memory busy during the arithmetic.
+  constexpr int64_t kPiece = 256;
+  const Matrix next = staged.next;
+  const int64_t size = size_of(next.dtype);
   const float* multipliers = scales.values.data();
   for_each_run(block.rows, tile.row, tile.rows, [&](int64_t, int64_t first, int64_t rows) {
     alignas(64) ColumnValues spread;
@@ -144,7 +149,15 @@ void encode_tile(const Staged& staged, Block block, TileScales& scales, uint8_t*
     for (int64_t row = first; row < first + rows; ++row) {
       const float* __restrict line = staged.row(row);
       uint8_t* __restrict out = codes + row * stride;
-      for (int64_t col = 0; col < tile.cols; ++col) out[col] = encode<F>(line[col], by_column[col]);
+      for (int64_t start = 0; start < tile.cols; start += kPiece) {
+        if (row < next.rows && start < next.cols) {
+          prefetch(
+              static_cast<const std::byte*>(next.data) + (row * next.row_stride + start) * size,
+              smaller(kPiece, next.cols - start) * size);
+        }
+        const int64_t end = smaller(start + kPiece, tile.cols);
+        for (int64_t col = start; col < end; ++col) out[col] = encode<F>(line[col], by_column[col]);
+      }
     }
   });
 }
@@ -203,6 +216,17 @@ Block tile_shape(const CastJob& job) {
   return {kTileElements / 4 / cols, cols};
 }
 
+Matrix tile_after(const Matrix& input, const Tile& tile, Block shape) {
+  const bool wraps = tile.col + shape.cols >= input.cols;
+  const int64_t row = wraps ? tile.row + shape.rows : tile.row;
+  const int64_t col = wraps ? 0 : tile.col + shape.cols;
+  if (row >= input.rows) return {};
+  Matrix next = input.slice_rows(row, smaller(shape.rows, input.rows - row));
+  next.data = static_cast<std::byte*>(next.data) + col * size_of(input.dtype);
+  next.cols = smaller(shape.cols, input.cols - col);
+  return next;
+}
+
 void cast(const Context& context, const CastJob& job) {
   if (job.skip != nullptr && *job.skip != 0) return;
   const Matrix& input = job.input;
@@ -220,6 +244,7 @@ void cast(const Context& context, const CastJob& job) {
   for_each_tile(context, rows, cols, shape, [&](Tile tile) {
     Staged staged;
     staged.tile = tile;
+    staged.next = tile_after(input, tile, shape);
     staged.stride = round_up(tile.cols, run);
     with_float_type(input.dtype, [&]<class T>(T) { load<T>(input, staged); });
     if (job.amax != nullptr) {

@@ -38,7 +38,7 @@ void capabilities(const Context& /*context*/, const CapabilitiesJob& job) {
   *job.result = {};
 #if defined(__x86_64__)
   job.result->bf16_product = __builtin_cpu_supports("avx512bf16") != 0;
-  job.result->fp32_output = job.result->bf16_product;
+  job.result->fp32_output = job.result->decodes_in_product = job.result->bf16_product;
 #endif
 }
 

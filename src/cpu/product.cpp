@@ -21,7 +21,16 @@ void product(const Context& context, const DenseProductJob& job) {
     return HostProduct{
         a, b, job.out, bias, factor(job.scale_a) * factor(job.scale_b), job.accumulate};
   };
-  if (job.a.dtype == DType::kBF16 && try_bf16_product(context, of(job.a, job.b))) return;
+  DecodeJob decode{.input = job.b_codes, .exponent_only = job.scale_b != nullptr};
+  if (job.a.dtype == DType::kBF16 && try_bf16_product(context, of(job.a, job.b), decode)) return;
+  if (job.b_codes) {
+    const ScratchMatrix b(context, job.b.dtype, job.b.rows, job.b.cols);
+    DenseProductJob decoded = job;
+    decoded.b = decode.out = b;
+    decoded.b_codes = {};
+    context.run(decode);
+    return product(context, decoded);
+  }
   if (job.a.dtype == job.out.dtype) return context.host_product(of(job.a, job.b));
   context.host_product(
       of(as_dtype(context, job.a, DType::kF32), as_dtype(context, job.b, DType::kF32)));
