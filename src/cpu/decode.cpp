@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "cpu/magnitude.h"
+#include "cpu/widen.h"
 
 namespace ottava::cpu {
 namespace {
@@ -20,7 +21,7 @@ bool keeps_codes_normal(const float* scales, int64_t count) {
   return smallest >= power_of_two_bits(-100);
 }
 
-template <class F, class T>
+template <class T>
 void decode_tile(const DecodeJob& job, const Tile tile) {
   const Quantized input = job.input;
   const Block block = input.block;
@@ -37,8 +38,9 @@ void decode_tile(const DecodeJob& job, const Tile tile) {
     if (job.exponent_only) {
       for (int64_t j = 0; j < blocks; ++j) scales[j] = exponent_part(scales[j]);
     }
-    const bool within_range =
-        stays_in_range<F>(float_of(largest_magnitude(scales.data(), blocks)), dtype);
+    const bool within_range = with_format(input.format, [&]<class F>(F) {
+      return stays_in_range<F>(float_of(largest_magnitude(scales.data(), blocks)), dtype);
+    });
     const bool needs_no_rounding = within_range &&
                                    (job.exponent_only || input.power_of_two_scales) &&
                                    keeps_codes_normal(scales.data(), blocks);
@@ -46,24 +48,25 @@ void decode_tile(const DecodeJob& job, const Tile tile) {
     const float* __restrict by_column =
         spread_over_columns(scales.data(), block.cols, tile, spread);
     for (int64_t row = tile.row + first; row < tile.row + first + rows; ++row) {
-      const uint8_t* __restrict codes = input.codes.at<uint8_t>(row, tile.col);
+      alignas(64) std::array<BF16, kMaxTileCols> values;
+      widen_codes(input.format, input.codes.at<uint8_t>(row, tile.col), tile.cols, values.data());
       T* __restrict out = job.out.at<T>(row - tile.row, 0);
       if constexpr (std::is_same_v<T, BF16>) {
         if (needs_no_rounding) {
           for (int64_t col = 0; col < tile.cols; ++col) {
-            out[col].bits = bits_of(F::decode(codes[col]) * by_column[col]) >> 16;
+            out[col].bits = bits_of(to_float(values[col]) * by_column[col]) >> 16;
           }
           continue;
         }
       }
       if (within_range) {
         for (int64_t col = 0; col < tile.cols; ++col) {
-          out[col] = from_float<T>(F::decode(codes[col]) * by_column[col]);
+          out[col] = from_float<T>(to_float(values[col]) * by_column[col]);
         }
         continue;
       }
       for (int64_t col = 0; col < tile.cols; ++col) {
-        out[col] = from_float<T>(rescale(F::decode(codes[col]), by_column[col], dtype));
+        out[col] = from_float<T>(rescale(to_float(values[col]), by_column[col], dtype));
       }
     }
   });
@@ -83,10 +86,8 @@ const bool registered = register_kernel(DeviceType::kCpu, &decode);
 }  // namespace
 
 __attribute__((noinline)) void decode_part(const DecodeJob& job, Tile tile) {
-  with_format(job.input.format, [&]<class F>(F) {
-    with_float_type(job.out.dtype,
-                    [&]<class T>(T) { vectorised([&] { decode_tile<F, T>(job, tile); }); });
-  });
+  with_float_type(job.out.dtype,
+                  [&]<class T>(T) { vectorised([&] { decode_tile<T>(job, tile); }); });
 }
 
 }  // namespace ottava::cpu
