@@ -20,12 +20,14 @@ void amax(const Context& context, const AmaxJob& job) {
   // Each band of tiles raises every column's amax, at the cost of an atomic operation.
   const bool by_column = job.first.block.cols == 1 || job.second.block.cols == 1;
   const Block shape = by_column ? Block{256, kMaxTileCols / 2} : Block{64, kMaxTileCols};
+  // Backwards, so that the cast that follows starts on what is still in cache.
   with_float_type(job.input.dtype, [&]<class T>(T) {
-    for_each_tile(context, job.input.rows, job.input.cols, shape, [&](Tile tile) {
-      for (const AmaxTarget& target : targets) {
-        if (target.amax) measure<T>(job.input, tile, target);
-      }
-    });
+    for_each_tile<Order::kBackwards>(context, job.input.rows, job.input.cols, shape,
+                                     [&](Tile tile) {
+                                       for (const AmaxTarget& target : targets) {
+                                         if (target.amax) measure<T>(job.input, tile, target);
+                                       }
+                                     });
   });
 }
 

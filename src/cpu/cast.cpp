@@ -18,7 +18,8 @@ constexpr int64_t kShortestRun = 32;  // of a block that fits in a tile
 struct Staged {
   Tile tile;
   int64_t stride;
-  Matrix next;  // the part of the input that the next tile takes, if any
+  Matrix next_input;  // what the next tile reads and, if its rows are long, writes
+  Matrix next_codes;
   alignas(64) std::array<float, kTileElements> values;
 
   [[nodiscard]] const float* row(int64_t index) const { return &values[index * stride]; }
@@ -129,6 +130,16 @@ void publish(const Tile& tile, const Quantized& out, const TileScales& scales) {
   }
 }
 
+// Asking for the next tile piece by piece keeps memory busy during the arithmetic.
+constexpr int64_t kPiece = 256;
+
+void prefetch_piece(const Matrix& part, int64_t row, int64_t col) {
+  if (row >= part.rows || col >= part.cols) return;
+  const int64_t size = size_of(part.dtype);
+  prefetch(static_cast<const std::byte*>(part.data) + (row * part.row_stride + col) * size,
+           smaller(kPiece, part.cols - col) * size);
+}
+
 // Consumes `scales`, which become multipliers.
 template <class F>
 void encode_tile(const Staged& staged, Block block, TileScales& scales, uint8_t* codes,
@@ -137,10 +148,8 @@ void encode_tile(const Staged& staged, Block block, TileScales& scales, uint8_t*
   const int64_t count = scales.rows * scales.cols;
   for (int64_t i = 0; i < count; ++i) scales.values[i] = multiplier_of(scales.values[i]);
 
-  // Asking for the next tile piece by piece keeps memory busy during the arithmetic.
-  constexpr int64_t kPiece = 256;
-  const Matrix next = staged.next;
-  const int64_t size = size_of(next.dtype);
+  const Matrix next_input = staged.next_input;
+  const Matrix next_codes = staged.next_codes;
   const float* multipliers = scales.values.data();
   for_each_run(block.rows, tile.row, tile.rows, [&](int64_t, int64_t first, int64_t rows) {
     alignas(64) ColumnValues spread;
@@ -150,11 +159,8 @@ void encode_tile(const Staged& staged, Block block, TileScales& scales, uint8_t*
       const float* __restrict line = staged.row(row);
       uint8_t* __restrict out = codes + row * stride;
       for (int64_t start = 0; start < tile.cols; start += kPiece) {
-        if (row < next.rows && start < next.cols) {
-          prefetch(
-              static_cast<const std::byte*>(next.data) + (row * next.row_stride + start) * size,
-              smaller(kPiece, next.cols - start) * size);
-        }
+        prefetch_piece(next_input, row, start);
+        prefetch_piece(next_codes, row, start);
         const int64_t end = smaller(start + kPiece, tile.cols);
         for (int64_t col = start; col < end; ++col) out[col] = encode<F>(line[col], by_column[col]);
       }
@@ -216,14 +222,14 @@ Block tile_shape(const CastJob& job) {
   return {kTileElements / 4 / cols, cols};
 }
 
-Matrix tile_after(const Matrix& input, const Tile& tile, Block shape) {
-  const bool wraps = tile.col + shape.cols >= input.cols;
+Matrix tile_after(const Matrix& matrix, const Tile& tile, Block shape) {
+  const bool wraps = tile.col + shape.cols >= matrix.cols;
   const int64_t row = wraps ? tile.row + shape.rows : tile.row;
   const int64_t col = wraps ? 0 : tile.col + shape.cols;
-  if (row >= input.rows) return {};
-  Matrix next = input.slice_rows(row, smaller(shape.rows, input.rows - row));
-  next.data = static_cast<std::byte*>(next.data) + col * size_of(input.dtype);
-  next.cols = smaller(shape.cols, input.cols - col);
+  if (row >= matrix.rows) return {};
+  Matrix next = matrix.slice_rows(row, smaller(shape.rows, matrix.rows - row));
+  next.data = static_cast<std::byte*>(next.data) + col * size_of(matrix.dtype);
+  next.cols = smaller(shape.cols, matrix.cols - col);
   return next;
 }
 
@@ -244,7 +250,8 @@ void cast(const Context& context, const CastJob& job) {
   for_each_tile(context, rows, cols, shape, [&](Tile tile) {
     Staged staged;
     staged.tile = tile;
-    staged.next = tile_after(input, tile, shape);
+    staged.next_input = tile_after(input, tile, shape);
+    if (!job.column_major.out) staged.next_codes = tile_after(job.row_major.out.codes, tile, shape);
     staged.stride = round_up(tile.cols, run);
     with_float_type(input.dtype, [&]<class T>(T) { load<T>(input, staged); });
     if (job.amax != nullptr) {

@@ -23,15 +23,19 @@ struct Tile {
   int64_t cols;
 };
 
+/// How a thread goes through its share of the tiles.
+enum class Order : uint8_t { kForwards, kBackwards };
+
 /// Calls `body(tile)` in parallel, compiled for the active instruction set.
-template <class Body>
+template <Order Direction = Order::kForwards, class Body>
 void for_each_tile(const Context& context, int64_t rows, int64_t cols, Block shape,
                    const Body& body) {
   const int64_t across = ceil_div(cols, shape.cols);
   const int64_t elements = smaller(rows, shape.rows) * smaller(cols, shape.cols);
   const auto run = [&](int64_t begin, int64_t end) {
     vectorised([&] {
-      for (int64_t index = begin; index < end; ++index) {
+      for (int64_t step = begin; step < end; ++step) {
+        const int64_t index = Direction == Order::kForwards ? step : begin + end - 1 - step;
         const int64_t row = index / across * shape.rows;
         const int64_t col = index % across * shape.cols;
         body(Tile{row, col, smaller(shape.rows, rows - row), smaller(shape.cols, cols - col)});
