@@ -11,11 +11,8 @@ Shard shard_view(const TorchContext& context, Tensor& values, int64_t first_row,
                  const OptionalTensor& skip) {
   Shard shard{rows_view(context, values, "the shard"), first_row, first_col};
   if (!skip) return shard;
-  context.require_here(*skip, "skip");
-  require(
-      skip->scalar_type() == ScalarType::Int && skip->numel() == 1 && skip->data_ptr() != nullptr,
-      "skip must be one int32");
-  shard.skip = static_cast<const int32_t*>(skip->data_ptr());
+  require(skip->scalar_type() == ScalarType::Int && skip->numel() == 1, "skip must be one int32");
+  shard.skip = static_cast<const int32_t*>(checked_data(context, *skip, "skip"));
   return shard;
 }
 

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from ottava._autograd import wants_derivative
 from ottava.distributed.collectives import Exchange, as_group
 from ottava.distributed.operand import Operand, multiply
 from ottava.tensor import Float8Tensor, quantize
@@ -162,7 +163,7 @@ def _checked(
 ) -> tuple[Float8Tensor, Float8Tensor]:
     """Refuses bad arguments before any message is under way."""
     for argument in (a, b, bias):
-        if isinstance(argument, Tensor) and argument.requires_grad and torch.is_grad_enabled():
+        if isinstance(argument, Tensor) and wants_derivative(argument):
             raise ValueError(
                 "this product has no gradient: detach its arguments, or use ColwiseParallel and "
                 "RowwiseParallel"

@@ -36,6 +36,13 @@ def test_windows_of_any_size_get_the_whole_matrixs_codes(device, seed):
     assert reference.error(ops.dequantize(codes, scales, cast, torch.float32), values) < 1e-7
 
 
+def test_a_skip_flag_beyond_its_storage_is_refused(device):
+    x, skip = torch.ones(4, 8, device=device), torch.zeros(2, dtype=torch.int32, device=device)[1:]
+    skip.untyped_storage().resize_(4)
+    with pytest.raises((ValueError, RuntimeError), match="skip has no memory"):
+        ops.propose_scales(x.new_zeros(1, 1), x, 0, 0, "e4m3/-1x-1/amax", skip)
+
+
 def test_operators_refuse_bad_arguments(device):
     x = torch.ones(40, 8, device=device)
     codes, scales, cast = x.byte(), x[:2].clone(), "e4m3/32x1/amax"

@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from torch.autograd import forward_ad
 
 import ottava
 import reference
@@ -75,3 +76,15 @@ def test_bad_arguments_are_refused_before_anything_is_sent(device):
         with pytest.raises(ValueError, match="evenly"):
             matmul_reduce_scatter(a[:5], b)
     assert not traffic.calls
+
+
+@on_ranks(2)
+def test_a_tangent_is_refused_rather_than_dropped(device):
+    a, b, bias = (torch.ones(shape, device=device) for shape in ((6, 8), (8, 4), (4,)))
+    for product in (all_gather_matmul, matmul_reduce_scatter):
+        for place in range(3):
+            arguments = [a, b, bias]
+            with forward_ad.dual_level():
+                arguments[place] = forward_ad.make_dual(arguments[place], arguments[place])
+                with pytest.raises(ValueError, match="no gradient"):
+                    product(*arguments)
