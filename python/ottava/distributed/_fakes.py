@@ -1,4 +1,4 @@
-"""The shapes of the operators for shards and parallel layers."""
+"""The shapes of the operators for shards, parallel layers and sums in fp16."""
 
 import torch
 from torch import Tensor
@@ -8,6 +8,8 @@ from ottava._shapes import empty_quantized, matrix_shape
 from ottava.distributed.operand import cast_of
 from ottava.recipe import Cast, Recipe, as_block, block_grid
 
+_HALVES_BLOCK = 1, 1024
+
 
 def _fp8_cast(text: str, role: int) -> Cast:
     cast = cast_of(Recipe.named(text), role)
@@ -16,7 +18,20 @@ def _fp8_cast(text: str, role: int) -> Cast:
     return cast
 
 
-register_without_result("ottava::propose_scales", "ottava::cast_shard", "ottava::matmul_into")
+register_without_result(
+    "ottava::propose_scales", "ottava::cast_shard", "ottava::matmul_into", "ottava::decode_halves"
+)
+
+
+@register_fake("ottava::propose_exponents")
+def _(values: Tensor) -> Tensor:
+    grid = block_grid(_HALVES_BLOCK, *matrix_shape(values.shape))
+    return values.new_empty(grid, dtype=torch.uint8)
+
+
+@register_fake("ottava::encode_halves")
+def _(values: Tensor, exponents: Tensor, terms: int) -> Tensor:
+    return values.new_empty(matrix_shape(values.shape), dtype=torch.float16)
 
 
 @register_fake("ottava::operand_bases")

@@ -1,6 +1,6 @@
 """Gradients summed over ranks as scaled fp16: two bytes an element, and no overflow."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import cache
 from typing import Any
@@ -14,40 +14,22 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ottava._ops import ops
 from ottava.distributed.collectives import as_group, reachable, take_largest
-from ottava.recipe import block_grid, cast_text
 
 _SUMS = dist.ReduceOp.SUM, dist.ReduceOp.AVG
-_BLOCK = 1024
-# E5M2 has fp16's exponents, so its scales fit fp16 too.
-_SCALE_RULE = cast_text("e5m2", (1, _BLOCK), "pow2")
 
 
 def _encode(rows: Tensor, group: dist.ProcessGroup) -> tuple[Tensor, Tensor]:
-    """A matrix in fp16, under scales that all ranks share and that leave room for their sum."""
-    grid = block_grid((1, _BLOCK), *rows.shape)
-    exponents = rows.new_empty(grid, dtype=torch.float8_e8m0fnu)
-    ops.propose_scales(exponents, rows, 0, 0, _SCALE_RULE, None)
+    """Rows in fp16, under exponents that all ranks share and that leave room for their sum."""
+    exponents = ops.propose_exponents(rows)
     take_largest(exponents, group)
-    scales = exponents.float().mul_(1 << (group.size() - 1).bit_length())
-    halves = torch.empty_like(rows, dtype=torch.float16)
-    _by_block(torch.div, rows, scales, halves)
-    return halves, scales
-
-
-def _by_block(operation: Callable[..., Any], rows: Tensor, scales: Tensor, out: Tensor) -> None:
-    blocks = rows.shape[1] // _BLOCK
-    sides, end = (blocks, _BLOCK), blocks * _BLOCK
-    whole, whole_out = (part[:, :end].unflatten(1, sides) for part in (rows, out))
-    operation(whole, scales[:, :blocks, None], out=whole_out)
-    if end < rows.shape[1]:
-        operation(rows[:, end:], scales[:, blocks:], out=out[:, end:])
+    return ops.encode_halves(rows, exponents, group.size()), exponents
 
 
 def all_reduce_in_fp16(flat: Tensor, group: dist.ProcessGroup, factor: float = 1) -> None:
     """Replaces a vector by its sum over the ranks, times `factor`."""
-    halves, scales = _encode(flat[None], group)
+    halves, exponents = _encode(flat, group)
     dist.all_reduce(halves, group=group)
-    _by_block(torch.mul, halves, scales.mul_(factor), flat[None])
+    ops.decode_halves(flat, halves, exponents, group.size(), factor)
 
 
 def _factor(op: Any, group: dist.ProcessGroup) -> float:
@@ -115,11 +97,11 @@ class _ReduceScatter:
         op: Any,
         async_op: bool = False,
     ) -> None:
-        halves, scales = _encode(input_tensor.view(group.size(), len(output_tensor)), group)
-        own = scales[group.rank(), None] * _factor(op, group)
+        halves, exponents = _encode(input_tensor.view(group.size(), len(output_tensor)), group)
         total = torch.empty_like(halves[0])
         dist.reduce_scatter_tensor(total, halves.view(-1), group=group)
-        _by_block(torch.mul, total[None], own, output_tensor[None])
+        own = exponents[group.rank()]
+        ops.decode_halves(output_tensor, total, own, group.size(), _factor(op, group))
 
 
 def reduce_in_fp16(model: nn.Module) -> None:

@@ -78,6 +78,8 @@ def _call_the_rest(device):
         bases = ops.operand_bases(x, recipe, 0, state)
         ops.cast_operand(x, recipe, 0, state, True, True, True, *bases)
     ops.matmul_into(x.new_zeros(40, 40), q.codes, q.scales, cast, x, None, "", None, x.dtype, 0)
+    exponents = ops.propose_exponents(x)
+    ops.decode_halves(x.clone(), ops.encode_halves(x, exponents, 3), exponents, 3, 0.5)
     ops.adamw_update(
         [x.clone()], [x.half()], [x.new_ones(1)],
         [x.new_zeros(ops.state_bytes(x.numel(), "fp8", True), dtype=torch.uint8)],
