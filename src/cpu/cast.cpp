@@ -133,7 +133,7 @@ void publish(const Tile& tile, const Quantized& out, const TileScales& scales) {
 // Asking for the next tile piece by piece keeps memory busy during the arithmetic.
 constexpr int64_t kPiece = 256;
 
-void prefetch_piece(const Matrix& part, int64_t row, int64_t col) {
+OTTAVA_INLINE void prefetch_piece(const Matrix& part, int64_t row, int64_t col) {
   if (row >= part.rows || col >= part.cols) return;
   const int64_t size = size_of(part.dtype);
   prefetch(static_cast<const std::byte*>(part.data) + (row * part.row_stride + col) * size,
@@ -169,7 +169,7 @@ void encode_tile(const Staged& staged, Block block, TileScales& scales, uint8_t*
 }
 
 // A square tile's results are short pieces of many rows, each of which would miss the cache.
-void prefetch_results(const CastJob& job, const Tile& tile) {
+OTTAVA_INLINE void prefetch_results(const CastJob& job, const Tile& tile) {
   if (!job.column_major.out) return;
   for (int64_t col = tile.col; col < tile.col + tile.cols; ++col) {
     prefetch(job.column_major.out.codes.at<uint8_t>(tile.row, col), tile.rows);

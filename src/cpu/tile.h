@@ -72,6 +72,7 @@ OTTAVA_INLINE const float* spread_over_columns(const float* by_block, int64_t ex
 }
 
 /// Asks for a row that is needed soon; hardware prefetchers lose track of short, strided ones.
+/// A caller that does nothing else must be OTTAVA_INLINE too, or GCC drops it as having no effect.
 OTTAVA_INLINE void prefetch(const void* start, int64_t bytes) {
   for (int64_t offset = 0; offset < bytes; offset += 64) {
     __builtin_prefetch(static_cast<const std::byte*>(start) + offset, 0, 2);
