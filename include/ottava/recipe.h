@@ -22,6 +22,7 @@ struct Recipe {
   bool high_precision_weight_grad = false;
   bool exact = false;  ///< never fold MX blocks
 
+  [[nodiscard]] const std::optional<CastSpec>& cast_of(Role role) const;
   [[nodiscard]] bool is_delayed() const;
 };
 

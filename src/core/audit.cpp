@@ -68,9 +68,8 @@ struct Folding {
 
 std::optional<Folding> folding_of(const Recipe& recipe, std::optional<Role> role) {
   if (!role) return {};
-  constexpr std::array kCasts = {&Recipe::input, &Recipe::weight, &Recipe::grad_output};
-  const std::optional<CastSpec> exact = recipe.*kCasts[*role];
-  const std::optional<CastSpec> wide = folded(recipe).*kCasts[*role];
+  const std::optional<CastSpec> exact = recipe.cast_of(*role);
+  const std::optional<CastSpec> wide = folded(recipe).cast_of(*role);
   if (!exact || !wide || exact->block == wide->block) return {};
   return Folding{*exact, *wide};
 }

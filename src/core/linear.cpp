@@ -49,7 +49,7 @@ void record_forward_amaxes(const Context& context, const Recipe& recipe,
                            const LinearBackward& layer) {
   for (const Role role : {kInput, kWeight}) {
     float* amax = saved_amax_of(role, recipe, layer.saved_amax);
-    if (amax == nullptr || !is_delayed(role == kInput ? recipe.input : recipe.weight)) continue;
+    if (amax == nullptr || !is_delayed(recipe.cast_of(role))) continue;
     float* observed = history_state(recipe, layer.state, role) + History::kObserved;
     context.run(AmaxJob{.input = scalar(amax), .first = {scalar(observed)}, .accumulate = true});
   }

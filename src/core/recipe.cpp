@@ -134,6 +134,11 @@ void validate(const Recipe& recipe) {
 
 }  // namespace
 
+const std::optional<CastSpec>& Recipe::cast_of(Role role) const {
+  if (role == kInput) return input;
+  return role == kWeight ? weight : grad_output;
+}
+
 bool Recipe::is_delayed() const {
   return any_cast(*this,
                   [](const CastSpec& spec) { return spec.scaling.rule == ScaleRule::kDelayed; });

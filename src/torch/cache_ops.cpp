@@ -17,14 +17,6 @@ T* record(const TorchContext& context, const Tensor& tensor, const char* name) {
   return static_cast<T*>(data);
 }
 
-const int64_t* clock_data(const TorchContext& context, const Tensor& clock) {
-  context.require_here(clock, "the clock");
-  require(
-      clock.scalar_type() == ScalarType::Long && clock.numel() == 1 && clock.data_ptr() != nullptr,
-      "the clock must be one int64");
-  return static_cast<const int64_t*>(clock.data_ptr());
-}
-
 // The schema marks no write: `form` is a function of `values`, and the compiler would otherwise
 // copy it and count the weight as changed. Readers take the result too, which orders them after.
 Tensor refresh_op(Tensor values, const Tensor& clock, const Tensor& ledger, const Tensor& form,
@@ -35,9 +27,10 @@ Tensor refresh_op(Tensor values, const Tensor& clock, const Tensor& ledger, cons
   const Matrix input = transposed ? matrix.t() : matrix;
   const Quantized out = buffer_view(context, form, input.rows, input.cols, spec, "the form");
   Tensor current = torch::stable::new_empty(clock, {1}, ScalarType::Int);
-  refresh(context, input, spec, out,
-          {clock_data(context, clock), record<Ledger>(context, ledger, "the ledger"),
-           static_cast<int32_t*>(current.data_ptr())});
+  refresh(
+      context, input, spec, out,
+      {typed_data<int64_t>(context, clock, ScalarType::Long, "the clock"),
+       record<Ledger>(context, ledger, "the ledger"), static_cast<int32_t*>(current.data_ptr())});
   return current;
 }
 

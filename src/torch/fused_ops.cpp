@@ -3,7 +3,7 @@
 
 #include "ottava/error.h"
 #include "ottava/fused/block.h"
-#include "views.h"
+#include "results.h"
 
 namespace ottava::binding {
 namespace {
@@ -28,16 +28,6 @@ Matrix tokens_view(const TorchContext& context, Tensor& tensor, const char* name
   return rows_view(context, tensor, name);
 }
 
-// A new tensor with the leading axes of `like`, which make `rows` rows.
-struct Result {
-  Result(const TorchContext& context, const Tensor& like, int64_t rows, int64_t cols, DType dtype)
-      : tensor(context.empty(with_last_size(like, cols), dtype)),
-        view(Matrix::dense(tensor.data_ptr(), dtype, rows, cols)) {}
-
-  Tensor tensor;
-  Matrix view;
-};
-
 // Returns the output, and the amaxes that spare its cast under `recipe` a read, if any do.
 std::tuple<Tensor, Tensor> norm_forward(Tensor input, const OptionalTensor& weight, double epsilon,
                                         double offset, ScalarType dtype,
@@ -47,11 +37,11 @@ std::tuple<Tensor, Tensor> norm_forward(Tensor input, const OptionalTensor& weig
   const std::optional<CastSpec> spec = recipe ? parse_recipe(*recipe).input : std::nullopt;
   const int64_t count =
       spec && fused::wants_amax(spec) ? Block::count(spec->block.rows, x.rows) : 0;
-  const Result output(context, input, x.rows, x.cols, float_dtype(dtype, "dtype"));
-  Tensor amax = context.empty({count, 1}, DType::kF32);
-  fused::rms_norm(context, norm_of(context, weight, epsilon, offset), x, output.view,
-                  Matrix::dense(amax.data_ptr(), DType::kF32, count, 1));
-  return {output.tensor, amax};
+  const Result output =
+      new_result(context, with_last_size(input, x.cols), float_dtype(dtype, "dtype"));
+  const Result amax = new_result(context, {count, 1}, DType::kF32);
+  fused::rms_norm(context, norm_of(context, weight, epsilon, offset), x, output.view, amax.view);
+  return {output.tensor, amax.tensor};
 }
 
 // A gradient that is not asked for is empty.
@@ -62,7 +52,7 @@ std::tuple<Tensor, Tensor> norm_backward(Tensor grad_output, Tensor input,
   const Matrix x = tokens_view(context, input, "the input");
   const fused::Norm norm = norm_of(context, weight, epsilon, offset);
   require(!of_weight || weight.has_value(), "this norm has no weight to take the gradient of");
-  const Result dx(context, input, x.rows, of_input ? x.cols : 0, x.dtype);
+  const Result dx = new_result(context, with_last_size(input, of_input ? x.cols : 0), x.dtype);
   Tensor dw = context.empty({of_weight ? x.cols : 0}, norm.weight.dtype);
   fused::rms_norm_backward(context, norm, x,
                            tokens_view(context, grad_output, "the output gradient"), dx.view,
@@ -73,7 +63,7 @@ std::tuple<Tensor, Tensor> norm_backward(Tensor grad_output, Tensor input,
 Tensor gate_forward(Tensor projected, const std::string& activation) {
   const TorchContext context(projected);
   const Matrix x = tokens_view(context, projected, "the input");
-  const Result hidden(context, projected, x.rows, x.cols / 2, x.dtype);
+  const Result hidden = new_result(context, with_last_size(projected, x.cols / 2), x.dtype);
   fused::gate_forward(context, parse_activation(activation), x, hidden.view);
   return hidden.tensor;
 }
@@ -81,7 +71,7 @@ Tensor gate_forward(Tensor projected, const std::string& activation) {
 Tensor gate_backward(Tensor grad_output, Tensor projected, const std::string& activation) {
   const TorchContext context(projected);
   const Matrix x = tokens_view(context, projected, "the input");
-  const Result dx(context, projected, x.rows, x.cols, x.dtype);
+  const Result dx = new_result(context, with_last_size(projected, x.cols), x.dtype);
   fused::gate_backward(context, parse_activation(activation), x,
                        tokens_view(context, grad_output, "the output gradient"), dx.view);
   return dx.tensor;
@@ -118,20 +108,16 @@ std::tuple<Tensors, Tensor, Tensors> forward(
     layer.bias = optional_view(context, biases[i], "the bias");
     layer.state = state_view(context, states, i);
     layer.index = i;
-    const Result output(context, input, x.rows, out_features[i], float_dtype(dtype, "dtype"));
+    const Result output =
+        new_result(context, with_last_size(input, out_features[i]), float_dtype(dtype, "dtype"));
     layer.output = output.view;
     outputs.push_back(output.tensor);
-    amaxes.push_back(context.empty({saved_amax_count(recipe, layer.weight.is_fp8)}, DType::kF32));
-    layer.saved_amax = floats(context, amaxes.back());
+    amaxes.push_back(attach_saved_amax(context, recipe, layer));
   }
 
-  require(!save_input || saves_fp8_input(recipe), "this recipe saves no FP8 input");
-  const CastSpec spec = recipe.input.value_or(CastSpec{});
-  Tensor saved =
-      context.empty({save_input ? operand_bytes(x.cols, x.rows, spec) : 0}, DType::kByte);
   layers[0].input = x;
   layers[0].input_amax = optional_view(context, input_amax, "the input's amax");
-  if (save_input) layers[0].saved_input = operand_view(saved.data_ptr(), x.cols, x.rows, spec);
+  const Tensor saved = attach_saved_input(context, recipe, save_input, layers[0]);
 
   if (activation) {
     fused::gated_mlp_forward(context, recipe, parse_activation(*activation), layers);
@@ -204,7 +190,8 @@ Tensor backward(Tensors signals, OptionalTensor input, const OptionalTensor& nor
         transposed_operand(context, *input, {}, tokens, in_features, recipe.input, "the input");
     if (epsilon) saved.norm = norm_of(context, norm_weight, *epsilon, offset);
   }
-  const Result grad_input(context, signals[0], tokens, of_input ? in_features : 0, saved.dtype);
+  const Result grad_input =
+      new_result(context, with_last_size(signals[0], of_input ? in_features : 0), saved.dtype);
   layers[0].grad_input = grad_input.view;
 
   if (activation) {

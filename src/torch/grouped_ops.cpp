@@ -8,7 +8,7 @@
 #include "ottava/error.h"
 #include "ottava/grouped.h"
 #include "ottava/observer.h"
-#include "views.h"
+#include "results.h"
 
 namespace ottava::binding {
 namespace {
@@ -142,22 +142,6 @@ Matrix token_rows(const TorchContext& context, const Tensor& tensor, const char*
   return float_view(context, tensor, name);
 }
 
-std::span<float> amaxes(const TorchContext& context, const Tensor& amax) {
-  void* data = flat_data(context, amax, DType::kF32, amax.numel(), "the amax");
-  return {static_cast<float*>(data), static_cast<size_t>(amax.numel())};
-}
-
-// An uninitialised result and its view, or an empty tensor if no dtype asks for one.
-Tensor result(const TorchContext& context, std::optional<ScalarType> type,
-              const std::vector<int64_t>& shape, Matrix& view) {
-  if (!type) return context.empty({0}, DType::kF32);
-  const DType dtype = float_dtype(*type, "a result's dtype");
-  Tensor tensor = context.empty(shape, dtype);
-  const int64_t rows = shape.size() == 3 ? shape[0] * shape[1] : shape[0];
-  view = Matrix::dense(tensor.data_ptr(), dtype, rows, shape.back());
-  return tensor;
-}
-
 // Returns the output, X^T as an operand buffer, and the amaxes that backward takes.
 std::tuple<Tensor, Tensor, Tensor> forward(const Tensor& input, const Tensor& weight,
                                            const OptionalTensor& weight_scales, bool transposed,
@@ -174,18 +158,14 @@ std::tuple<Tensor, Tensor, Tensor> forward(const Tensor& input, const Tensor& we
   const GroupedLayer layer(context, offsets, single_launch, features, out_features, transposed);
   pass.weight = layer.weight(weight, weight_scales, recipe, false);
 
-  Tensor output = result(context, dtype, {tokens, out_features}, pass.output);
-  pass.product = layer.product(output, Ragged::kRows);
-  require(!save_input || saves_fp8_input(recipe), "this recipe saves no FP8 input");
-  const CastSpec spec = recipe.input.value_or(CastSpec{});
-  const Tensor saved =
-      context.empty({save_input ? operand_bytes(features, tokens, spec) : 0}, DType::kByte);
-  if (save_input) pass.saved_input = operand_view(saved.data_ptr(), features, tokens, spec);
-  const Tensor amax = context.empty({saved_amax_count(recipe, pass.weight.is_fp8)}, DType::kF32);
-  pass.saved_amax = amaxes(context, amax);
+  Result output = new_result(context, {tokens, out_features}, float_dtype(dtype, "dtype"));
+  pass.output = output.view;
+  pass.product = layer.product(output.tensor, Ragged::kRows);
+  const Tensor saved = attach_saved_input(context, recipe, save_input, pass);
+  const Tensor amax = attach_saved_amax(context, recipe, pass);
 
   linear_forward(context, recipe, pass);
-  return {output, saved, amax};
+  return {output.tensor, saved, amax};
 }
 
 // A floating `input` is X itself, and a byte buffer is X^T. Each gradient is computed if its
@@ -202,7 +182,7 @@ std::tuple<Tensor, Tensor> backward(const Tensor& grad_output, const OptionalTen
   const Recipe recipe = parse_recipe(text);
   LinearBackward pass{.grad_output = token_rows(context, grad_output, "the output gradient"),
                       .state = state_of(context, state, slot),
-                      .saved_amax = amaxes(context, amax)};
+                      .saved_amax = floats(context, amax)};
   const int64_t tokens = pass.grad_output.rows;
   const GroupedLayer layer(context, offsets, single_launch, in_features, pass.grad_output.cols,
                            transposed);
@@ -215,12 +195,14 @@ std::tuple<Tensor, Tensor> backward(const Tensor& grad_output, const OptionalTen
     pass.input_t = operand_of(context, *input, {}, tokens, in_features, {}, "the input").t();
   }
 
-  Tensor grad_input = result(context, input_dtype, {tokens, in_features}, pass.grad_input);
-  Tensor grad_weight = result(context, weight_dtype, layer.weight_shape(), pass.grad_weight);
-  pass.grad_input_product = layer.product(grad_input, Ragged::kRows);
-  pass.grad_weight_product = layer.product(grad_weight, Ragged::kDepth);
+  Result dx = new_gradient(context, {tokens, in_features}, input_dtype);
+  Result dw = new_gradient(context, layer.weight_shape(), weight_dtype);
+  pass.grad_input = dx.view;
+  pass.grad_weight = dw.view;
+  pass.grad_input_product = layer.product(dx.tensor, Ragged::kRows);
+  pass.grad_weight_product = layer.product(dw.tensor, Ragged::kDepth);
   linear_backward(context, recipe, pass);
-  return {grad_input, grad_weight};
+  return {dx.tensor, dw.tensor};
 }
 
 // Whether all groups share one launch on `device`, and what their sizes should be multiples of.

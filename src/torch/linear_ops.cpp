@@ -3,7 +3,7 @@
 
 #include "ottava/error.h"
 #include "ottava/linear.h"
-#include "views.h"
+#include "results.h"
 
 namespace ottava::binding {
 namespace {
@@ -20,7 +20,6 @@ std::tuple<Tensor, Tensor, Tensor> forward(Tensor input, const Tensor& weight,
   LinearForward layer{.input = rows_view(context, input, "the input"),
                       .bias = optional_view(context, bias, "the bias"),
                       .state = optional_view(context, state, "the scale state")};
-  const int64_t tokens = layer.input.rows;
   const int64_t features = layer.input.cols;
   if (weight.dim() == 2) {
     require(weight.size(1) == features, "the input has ", features,
@@ -29,19 +28,14 @@ std::tuple<Tensor, Tensor, Tensor> forward(Tensor input, const Tensor& weight,
   layer.weight = operand_of(context, weight, weight_scales, out_features, features, recipe.weight,
                             "the weight");
 
-  Tensor output = context.empty(with_last_size(input, out_features), float_dtype(dtype, "dtype"));
-  layer.output =
-      Matrix::dense(output.data_ptr(), float_dtype(dtype, "dtype"), tokens, out_features);
-  require(!save_input || saves_fp8_input(recipe), "this recipe saves no FP8 input");
-  const CastSpec spec = recipe.input.value_or(CastSpec{});
-  Tensor saved =
-      context.empty({save_input ? operand_bytes(features, tokens, spec) : 0}, DType::kByte);
-  if (save_input) layer.saved_input = operand_view(saved.data_ptr(), features, tokens, spec);
-  Tensor amax = context.empty({saved_amax_count(recipe, layer.weight.is_fp8)}, DType::kF32);
-  layer.saved_amax = floats(context, amax);
+  const Result output =
+      new_result(context, with_last_size(input, out_features), float_dtype(dtype, "dtype"));
+  layer.output = output.view;
+  const Tensor saved = attach_saved_input(context, recipe, save_input, layer);
+  const Tensor amax = attach_saved_amax(context, recipe, layer);
 
   linear_forward(context, recipe, layer);
-  return {output, saved, amax};
+  return {output.tensor, saved, amax};
 }
 
 // A floating `input` or `weight` is X or W itself; in FP8 they are X^T and W^T.
@@ -74,22 +68,15 @@ std::tuple<Tensor, Tensor, Tensor> backward(
                                        recipe.input, "the input");
   }
 
-  const auto gradient = [&](std::optional<ScalarType> type, const std::vector<int64_t>& shape,
-                            int64_t rows, Matrix& view) {
-    if (!type) return context.empty({0}, DType::kF32);
-    const DType dtype = float_dtype(*type, "a gradient's dtype");
-    Tensor tensor = context.empty(shape, dtype);
-    view = Matrix::dense(tensor.data_ptr(), dtype, rows, shape.back());
-    return tensor;
-  };
-  Tensor grad_input =
-      gradient(input_dtype, with_last_size(grad_output, in_features), tokens, layer.grad_input);
-  Tensor grad_weight =
-      gradient(weight_dtype, {out_features, in_features}, out_features, layer.grad_weight);
-  Tensor grad_bias = gradient(bias_dtype, {out_features}, 1, layer.grad_bias);
+  const Result dx = new_gradient(context, with_last_size(grad_output, in_features), input_dtype);
+  const Result dw = new_gradient(context, {out_features, in_features}, weight_dtype);
+  const Result db = new_gradient(context, {out_features}, bias_dtype);
+  layer.grad_input = dx.view;
+  layer.grad_weight = dw.view;
+  layer.grad_bias = db.view;
 
   linear_backward(context, recipe, layer);
-  return {grad_input, grad_weight, grad_bias};
+  return {dx.tensor, dw.tensor, db.tensor};
 }
 
 void advance(const std::vector<Tensor>& states, const std::vector<std::string>& recipes) {

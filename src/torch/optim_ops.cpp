@@ -7,16 +7,6 @@
 namespace ottava::binding {
 namespace {
 
-/// A T in a contiguous tensor of 8-byte elements, which the core's dtypes do not cover.
-template <class T>
-T* wide_data(const TorchContext& context, const Tensor& tensor, ScalarType type, const char* name) {
-  constexpr int64_t kCount = sizeof(T) / 8;
-  void* data = checked_data(context, tensor, name);
-  require(tensor.scalar_type() == type && tensor.numel() == kCount && tensor.is_contiguous(), name,
-          " must be ", kCount, " contiguous of dtype ", torch::headeronly::toString(type));
-  return static_cast<T*>(data);
-}
-
 float* float_data(const TorchContext& context, const Tensor& tensor, int64_t count,
                   const char* name) {
   return static_cast<float*>(flat_data(context, tensor, DType::kF32, count, name));
@@ -53,7 +43,7 @@ void add_squared_norm_op(const Tensor& total, Tensors gradients, const Tensors& 
                          double weight) {
   const TorchContext context(total);
   optim::add_squared_norm(context, gradient_views(context, gradients, scales), weight,
-                          wide_data<double>(context, total, ScalarType::Double, "the total"));
+                          typed_data<double>(context, total, ScalarType::Double, "the total"));
 }
 
 Tensor judge_step_op(const Tensor& squared_norm, const OptionalTensor& skips, double max_norm,
@@ -61,13 +51,13 @@ Tensor judge_step_op(const Tensor& squared_norm, const OptionalTensor& skips, do
   const TorchContext context(squared_norm);
   Tensor verdict = context.empty({kVerdictFloats}, DType::kF32);
   optim::Judgement judgement{
-      .squared_norm = wide_data<double>(context, squared_norm, ScalarType::Double, "the norm"),
+      .squared_norm = typed_data<double>(context, squared_norm, ScalarType::Double, "the norm"),
       .loss_scale = optional_number(context, loss_scale, "the loss scale"),
       .overflow = optional_number(context, overflow, "the overflow flag"),
       .max_norm = max_norm,
       .verdict = verdict_data(context, verdict)};
   if (skips) {
-    judgement.skips = wide_data<optim::SkipCounts>(context, *skips, ScalarType::Long, "skips");
+    judgement.skips = typed_data<optim::SkipCounts>(context, *skips, ScalarType::Long, "skips");
   }
   optim::judge(context, judgement);
   return verdict;
@@ -196,7 +186,7 @@ std::vector<optim::Slot> slot_views(const TorchContext& context,
         .gradient = gradients[i],
         .moments = moments_data(offloaded ? host : context, moments[i], settings.states,
                                 gradients[i].count, settings.amsgrad),
-        .step = wide_data<int64_t>(context, steps[i], ScalarType::Long, "a step count"),
+        .step = typed_data<int64_t>(context, steps[i], ScalarType::Long, "a step count"),
         .noise = {static_cast<uint64_t>(noise[2 * i]), static_cast<uint32_t>(noise[2 * i + 1])},
         .offloaded = offloaded,
     });

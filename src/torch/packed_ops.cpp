@@ -21,13 +21,6 @@ Packed packed_view(const TorchContext& context, const Tensor& codes, const Tenso
   return view;
 }
 
-const uint32_t* key_data(const TorchContext& context, const Tensor& key) {
-  context.require_here(key, "the key");
-  require(key.scalar_type() == ScalarType::Int && key.numel() == 1 && key.data_ptr() != nullptr,
-          "the key must be one int32");
-  return static_cast<const uint32_t*>(key.data_ptr());
-}
-
 // Returns the codes, as an operand buffer, and the remainder.
 std::tuple<Tensor, Tensor> pack_op(Tensor values, const std::string& text,
                                    const OptionalTensor& key) {
@@ -41,7 +34,7 @@ std::tuple<Tensor, Tensor> pack_op(Tensor values, const std::string& text,
   const Tensor remainder = context.empty({values.numel()}, DType::kByte);
   pack(context, {matrix.data, matrix.dtype},
        packed_view(context, codes, remainder, matrix.rows, matrix.cols, spec),
-       key ? key_data(context, *key) : nullptr);
+       key ? typed_data<uint32_t>(context, *key, ScalarType::Int, "the key") : nullptr);
   return {codes, remainder};
 }
 

@@ -19,6 +19,11 @@ void require_shape(const Matrix& matrix, int64_t rows, int64_t cols, const char*
           cols, "), not (", matrix.rows, ", ", matrix.cols, ")");
 }
 
+void require_flat(const Tensor& tensor, int64_t count, const char* name) {
+  require(tensor.numel() == count, name, " must have ", count, " elements, not ", tensor.numel());
+  require(tensor.is_contiguous(), name, " must be contiguous");
+}
+
 }  // namespace
 
 void* checked_data(const TorchContext& context, const Tensor& tensor, const char* name) {
@@ -83,8 +88,16 @@ void* flat_data(const TorchContext& context, const Tensor& tensor, DType dtype, 
                 const char* name) {
   void* data = checked_data(context, tensor, name);
   require(any_dtype(tensor, name) == dtype, name, " has the wrong dtype");
-  require(tensor.numel() == count, name, " must have ", count, " elements, not ", tensor.numel());
-  require(tensor.is_contiguous(), name, " must be contiguous");
+  require_flat(tensor, count, name);
+  return data;
+}
+
+void* sized_data(const TorchContext& context, const Tensor& tensor, ScalarType type, size_t bytes,
+                 const char* name) {
+  void* data = checked_data(context, tensor, name);
+  require(tensor.scalar_type() == type, name, " must have dtype ",
+          torch::headeronly::toString(type));
+  require_flat(tensor, static_cast<int64_t>(bytes / tensor.element_size()), name);
   return data;
 }
 

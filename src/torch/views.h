@@ -36,6 +36,17 @@ Matrix rows_view(const TorchContext& context, Tensor& tensor, const char* name);
 void* flat_data(const TorchContext& context, const Tensor& tensor, DType dtype, int64_t count,
                 const char* name);
 
+/// The data of a contiguous tensor of `type` that takes exactly `bytes`.
+void* sized_data(const TorchContext& context, const Tensor& tensor, ScalarType type, size_t bytes,
+                 const char* name);
+
+/// One T, held in a tensor of `type`, which need not be a dtype of the core's.
+template <class T>
+T* typed_data(const TorchContext& context, const Tensor& tensor, ScalarType type,
+              const char* name) {
+  return static_cast<T*>(sized_data(context, tensor, type, sizeof(T), name));
+}
+
 /// Codes (2-D uint8) and their scales (2-D fp32 or E8M0), with any strides.
 Quantized quantized_view(const TorchContext& context, const Tensor& codes, const Tensor& scales,
                          const CastSpec& spec, const char* name);
