@@ -73,6 +73,13 @@ inline int __any_sync(unsigned mask, int predicate) {
   return static_cast<int>(__reduce_max_sync(mask, predicate != 0 ? 1 : 0));
 }
 
+inline unsigned __match_any_sync(unsigned mask, unsigned value) {
+  const auto& values = ottava::harness::meet_warp(mask, value);
+  unsigned peers = 0;
+  for (int lane = 0; lane < 32; ++lane) peers |= values[lane] == value ? 1U << lane : 0;
+  return peers & mask;
+}
+
 template <class T>
 void __stwb(T* address, T value) {
   *address = value;
@@ -98,6 +105,7 @@ inline unsigned __vmaxu2(unsigned a, unsigned b) {
 }
 
 inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t{a} * b >> 32; }
+inline int __popc(unsigned value) { return std::popcount(value); }
 inline int __clz(int value) { return std::countl_zero(static_cast<unsigned>(value)); }
 
 enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration, cudaErrorNoKernelImageForDevice };
