@@ -101,7 +101,7 @@ class RoutedExperts(Float8Layer):
         rows = self._gate(rows) if self.has_gate else self.act_fn(rows)
         rows = self._project(1, rows, routing)
         if self.has_post_expert_norm:
-            rows = self._apply_post_expert_norm(rows, routing.experts())
+            rows = self._apply_post_expert_norm(rows, routing.row_experts)
         return routing.combine(rows, top_k_weights).to(hidden_states.dtype)
 
     def _gate(self, rows: Tensor) -> Tensor:
@@ -131,7 +131,7 @@ class RoutedExperts(Float8Layer):
         if not self.has_bias:
             return rows
         bias = getattr(self, f"{self.weight_names[slot]}_bias").float()  # its gradient sums in fp32
-        return (rows + F.embedding(routing.experts(), bias)).to(rows.dtype)
+        return (rows + F.embedding(routing.row_experts, bias)).to(rows.dtype)
 
     def extra_repr(self) -> str:
         return f"experts={len(self.down_proj)}, recipe={self.recipe}"

@@ -5,10 +5,12 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from ottava._meta import register_fake
 from ottava._ops import ops
 from ottava.experts.functional import Groups, on_host
 
 _plan = cache(ops.plan_groups)
+_route = ops.route_choices.default
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -24,35 +26,21 @@ class Routing:
 
     Args:
         choices: [tokens, top_k] indices of experts.
+
+    Attributes:
+        groups: The runs.
+        row_experts: The expert of each row.
     """
 
     def __init__(self, choices: Tensor, experts: int, single_launch: bool, alignment: int) -> None:
-        ordered, order = choices.flatten().long().sort(stable=True)
-        indices = torch.arange(experts, device=choices.device)
-        starts = torch.searchsorted(ordered, indices)
-        sizes = torch.searchsorted(ordered, indices, right=True) - starts
-        self.rows = choices.numel()
-        if alignment > 1:
-            # The single launch takes no empty sum, so there an idle expert gets zeros too.
-            sizes = ((sizes + (alignment - 1)) // alignment).clamp(int(single_launch)) * alignment
-            self.rows = (self.rows // alignment + experts) * alignment
-        ends = sizes.cumsum(0)
-        shifts = (ends - sizes - starts).index_select(0, ordered)  # refuses an unknown expert
-        places = torch.arange(choices.numel(), device=choices.device) + shifts
-        self._places = torch.empty_like(order).scatter_(0, order, places).view(choices.shape)
-        self._ends = ends.masked_fill(indices == experts - 1, self.rows)
-        # The single launch leaves rows outside every group unwritten, so the last takes them.
-        offsets = self._ends.int() if single_launch else on_host(ends.int())
-        self.groups = Groups(offsets, single_launch)
-
-    def experts(self) -> Tensor:
-        """The expert of each row."""
-        rows = torch.arange(self.rows, device=self._ends.device)
-        return torch.searchsorted(self._ends, rows, right=True)
+        self._places, ends, self.row_experts = _route(
+            choices.long(), experts, alignment, single_launch
+        )
+        self.groups = Groups(ends if single_launch else on_host(ends), single_launch)
 
     def dispatch(self, tokens: Tensor) -> Tensor:
         """Copies each token into its rows."""
-        rows = tokens.new_zeros(self.rows, tokens.shape[1])
+        rows = tokens.new_zeros(self.row_experts.shape[0], tokens.shape[1])
         return rows.index_put_((self._places,), tokens.unsqueeze(1))
 
     def combine(self, rows: Tensor, weights: Tensor) -> Tensor:
@@ -60,3 +48,11 @@ class Routing:
         chosen = rows.index_select(0, self._places.flatten())
         chosen = chosen.view(*self._places.shape, rows.shape[1])
         return (chosen * weights.to(rows.dtype).unsqueeze(2)).sum(1)
+
+
+@register_fake("ottava::route_choices")
+def _(choices: Tensor, experts: int, alignment: int, single_launch: bool) -> tuple[Tensor, ...]:
+    count = choices.numel()
+    rows = (count // alignment + experts) * alignment if alignment > 1 else count
+    ends = choices.new_empty(experts, dtype=torch.int32)
+    return choices.new_empty(choices.shape), ends, choices.new_empty(rows)
