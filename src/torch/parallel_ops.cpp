@@ -14,8 +14,7 @@ struct RoleCast {
            const OptionalTensor& state) {
     const Recipe recipe = parse_recipe(text);
     require(role >= 0 && role < kRoleCount, "role must be 0, 1 or 2, not ", role);
-    const std::optional<CastSpec>& found =
-        role == kInput ? recipe.input : (role == kWeight ? recipe.weight : recipe.grad_output);
+    const std::optional<CastSpec>& found = recipe.cast_of(static_cast<Role>(role));
     require(found.has_value(), "the recipe keeps this operand in high precision");
     spec = found.value_or(spec);
     const Matrix rows = state ? float_view(context, *state, "the scale state") : Matrix{};

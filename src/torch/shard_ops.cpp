@@ -10,9 +10,7 @@ namespace {
 Shard shard_view(const TorchContext& context, Tensor& values, int64_t first_row, int64_t first_col,
                  const OptionalTensor& skip) {
   Shard shard{rows_view(context, values, "the shard"), first_row, first_col};
-  if (!skip) return shard;
-  require(skip->scalar_type() == ScalarType::Int && skip->numel() == 1, "skip must be one int32");
-  shard.skip = static_cast<const int32_t*>(checked_data(context, *skip, "skip"));
+  if (skip) shard.skip = typed_data<int32_t>(context, *skip, ScalarType::Int, "skip");
   return shard;
 }
 
