@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ottava._meta import register_fake, register_without_result
 from ottava._shapes import empty_gradient, empty_quantized, matrix_shape, operand_bytes
-from ottava.recipe import Block, Cast, Recipe, block_grid
+from ottava.recipe import Cast, Recipe
 
 
 @register_fake("ottava::quantize")
@@ -25,12 +25,6 @@ def _(
 
     rows, cols = matrix_shape(input.shape)
     return *layout(direct, rows, cols), *layout(transposed, cols, rows)
-
-
-@register_fake("ottava::amax")
-def _(input: Tensor, block_rows: int, block_cols: int) -> Tensor:
-    block: Block = (block_rows, block_cols)
-    return input.new_empty(block_grid(block, *matrix_shape(input.shape)), dtype=torch.float32)
 
 
 @register_fake("ottava::dequantize")

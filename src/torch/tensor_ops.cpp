@@ -54,18 +54,6 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> quantize_op(Tensor input, const std::
   return {out.codes, out.scales, out_t.codes, out_t.scales};
 }
 
-Tensor amax_op(Tensor input, int64_t block_rows, int64_t block_cols) {
-  const TorchContext context(input);
-  const Block block =
-      parse_cast("e4m3/" + std::to_string(block_rows) + "x" + std::to_string(block_cols) + "/amax")
-          .block;
-  const Matrix matrix = rows_view(context, input, "the input");
-  Tensor out = context.empty(
-      {Block::count(block.rows, matrix.rows), Block::count(block.cols, matrix.cols)}, DType::kF32);
-  amax(context, matrix, block, float_view(context, out, "the result"));
-  return out;
-}
-
 Tensor dequantize_op(const Tensor& codes, const Tensor& scales, const std::string& text,
                      ScalarType dtype) {
   const TorchContext context(codes);
@@ -123,7 +111,6 @@ STABLE_TORCH_LIBRARY_FRAGMENT(ottava, library) {
   library.def(
       "quantize(Tensor input, str cast, bool gradient, bool direct, bool transposed, "
       "Tensor? basis, Tensor? basis_t) -> (Tensor, Tensor, Tensor, Tensor)");
-  library.def("amax(Tensor input, int block_rows, int block_cols) -> Tensor");
   library.def("dequantize(Tensor codes, Tensor scales, str cast, ScalarType dtype) -> Tensor");
   library.def(
       "matmul(Tensor a, Tensor? a_scales, str a_cast, Tensor b_t, Tensor? b_scales, str b_cast, "
@@ -135,7 +122,6 @@ STABLE_TORCH_LIBRARY_FRAGMENT(ottava, library) {
 
 STABLE_TORCH_LIBRARY_IMPL(ottava, CompositeExplicitAutograd, library) {
   library.impl("quantize", TORCH_BOX(&quantize_op));
-  library.impl("amax", TORCH_BOX(&amax_op));
   library.impl("dequantize", TORCH_BOX(&dequantize_op));
   library.impl("matmul", TORCH_BOX(&matmul_op));
   library.impl("pack_operand", TORCH_BOX(&pack_operand));
