@@ -10,6 +10,11 @@
 #define OTTAVA_INLINE __attribute__((always_inline)) inline
 #endif
 
+// A GPU computes with subnormals at full speed; many CPUs take a hundred times as long.
+#if defined(__CUDA_ARCH__)
+#define OTTAVA_FAST_SUBNORMALS
+#endif
+
 namespace ottava {
 
 inline constexpr uint32_t kSignBit = 0x80000000U;
@@ -33,6 +38,28 @@ OTTAVA_INLINE float float_of(uint32_t bits) {
 #endif
 }
 
+OTTAVA_INLINE uint32_t bit_width(uint32_t value) {
+#if defined(__CUDA_ARCH__)
+  return 32 - __clz(static_cast<int>(value));
+#else
+  return std::bit_width(value);
+#endif
+}
+
+/// Hides a value from a GPU's compiler, which would turn a product with it into a shift. Shifts,
+/// selects and logic share a unit of half the speed, and products have their own.
+OTTAVA_INLINE uint32_t opaque(uint32_t value) {
+#if defined(__CUDA_ARCH__)
+  asm("" : "+r"(value));
+#endif
+  return value;
+}
+
+/// Whether a word's bits under a `mask` without gaps are `bits`, in the form that suits a GPU.
+OTTAVA_INLINE bool has_bits(uint32_t word, uint32_t mask, uint32_t bits) {
+  return (opaque(word - bits) & mask) == 0;
+}
+
 /// The bits of 2^exponent, for a normal result.
 OTTAVA_INLINE constexpr uint32_t power_of_two_bits(int exponent) {
   return static_cast<uint32_t>(exponent + 127) << 23;
@@ -43,6 +70,15 @@ OTTAVA_INLINE constexpr uint32_t power_of_two_bits(int exponent) {
 OTTAVA_INLINE uint32_t magnitude_bits(float value) { return bits_of(value) & ~kSignBit; }
 
 OTTAVA_INLINE bool is_finite(float value) { return magnitude_bits(value) < kInfinityBits; }
+
+/// |value|, or `top` if that is smaller or the value is NaN.
+OTTAVA_INLINE float capped_magnitude(float value, float top) {
+#if defined(__CUDA_ARCH__)
+  return fminf(fabsf(value), top);
+#else
+  return float_of(magnitude_bits(value) < bits_of(top) ? magnitude_bits(value) : bits_of(top));
+#endif
+}
 
 template <class T>
 OTTAVA_INLINE constexpr T smaller(T a, T b) {

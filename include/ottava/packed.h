@@ -22,6 +22,10 @@ struct PackedPair {
 template <class F>
 class PackedCodec {
  public:
+  /// Where ties go to even, an even code wins both of its own, which makes 257 values. It does
+  /// without the one at this remainder, whose byte stands for the tie above.
+  static constexpr uint32_t kHole = 127;
+
   /// The bits of |value| as it is stored if it is the largest of its block; zero if not finite.
   /// An amax from before rounding could give a scale that the stored values would not.
   OTTAVA_INLINE static uint32_t rounded_magnitude(float value, uint32_t noise) {
@@ -35,25 +39,40 @@ class PackedCodec {
 
   /// Of value * multiplier. NaN and infinity take their own codes, and spoil no other element.
   OTTAVA_INLINE static PackedPair encode(float value, float multiplier, uint32_t noise) {
-    const uint32_t scaled =
-        smaller(bits_of(float_of(finite_magnitude(value)) * multiplier), bits_of(F::kValueTarget));
-    // In the lowest binade, the steps under it are steps of fp32's bit pattern too.
-    const float lift = float_of(scaled < kLowestBinade ? kLowestBinade : 0);
-    const uint32_t lifted = bits_of(float_of(scaled) + lift);
-    const uint32_t dropped = dropped_bits(lifted);
-    const bool in_hole = kTiesToEven && ((lifted >> dropped) & 0x1FE) == kHole - 1;
-    const uint32_t rounded = round(lifted, dropped + (in_hole ? 1 : 0), noise);
-
-    const uint32_t steps = rounded >> dropped;
-    const bool tie_below = kTiesToEven && (steps & 0x1FF) == kHole + 1;
-    const int32_t remainder = tie_below ? kHole : static_cast<int32_t>(steps << 24) >> 24;
     const uint32_t sign = (bits_of(value) >> 24) & 0x80;
-    const uint32_t code =
-        F::with_sign(is_finite(value) ? F::encode_magnitude(float_of(rounded) - lift)
-                                      : F::non_finite_code(magnitude_bits(value)),
-                     sign);
-    // Where zero has no sign, the remainder carries it.
-    return {code, code == 0 && sign != 0 ? -remainder : remainder};
+    const uint32_t special = F::non_finite_code(magnitude_bits(value));
+    if constexpr (kTapered) {
+      const uint32_t scaled = bits_of(
+          capped_magnitude(float_of(finite_magnitude(value)) * multiplier, F::kValueTarget));
+      // In the lowest binade, the steps under it are steps of fp32's bit pattern too.
+      const float lift = float_of(scaled < kLowestBinade ? kLowestBinade : 0);
+      const uint32_t lifted = bits_of(float_of(scaled) + lift);
+      const uint32_t dropped = dropped_bits(lifted);
+      const uint32_t rounded = round(lifted, dropped, noise);
+      const int32_t remainder = static_cast<int32_t>(rounded >> dropped << 24) >> 24;
+      const uint32_t code = F::with_sign(
+          is_finite(value) ? F::encode_magnitude(float_of(rounded) - lift) : special, sign);
+      // Zero has no sign, so the remainder carries it.
+      return {code, code == 0 && sign != 0 ? -remainder : remainder};
+    } else {
+      const uint32_t noisy = noisy_position(value, multiplier, noise);
+      const uint32_t steps = is_finite(value) ? noisy >> kDropped : special << 8;
+      return {F::with_sign((steps + 128) >> 8, sign), static_cast<int8_t>(steps)};
+    }
+  }
+
+  /// F::position_of a finite value with the noise added. Its leading bits are the stored steps.
+  OTTAVA_INLINE static uint32_t noisy_position(float value, float multiplier, uint32_t noise) {
+    const float top = smaller(kLargestFinite * multiplier, float{F::kValueTarget});
+    const uint32_t position = F::position_of(capped_magnitude(value * multiplier, top));
+    const uint32_t fraction = noise >> (32 - kDropped);
+    uint32_t noisy = position + fraction;
+    // Beside the hole, a step is twice as wide.
+    if (has_bits(position, 0x1FE << kDropped, (kHole - 1) << kDropped)) {
+      noisy = (noisy + fraction) & ~(1U << kDropped);
+    }
+    const bool tied = has_bits(noisy, 0x1FF << kDropped, (kHole + 1) << kDropped);
+    return tied ? noisy - (1U << kDropped) : noisy;
   }
 
   OTTAVA_INLINE static float decode(PackedPair pair) {
@@ -67,44 +86,42 @@ class PackedCodec {
       return float_of(bits_of(fine) ^ (bits_of(coarse) & kSignBit));
     } else {
       // Code and remainder add up to the code of a float with eight more bits of mantissa.
-      using Fine = MiniFloat<7 - F::kMantissaBits, F::kMantissaBits + 8>;
       const uint32_t body = pair.code & 0x7F;
       const uint32_t steps = (body << 8) + pair.remainder;
-      const uint32_t untied = steps + ((steps & 0x1FF) == kHole ? 1 : 0);
+      const uint32_t untied = steps + (has_bits(steps, 0x1FF, kHole) ? 1 : 0);
       const uint32_t infinity = F::non_finite_code(kInfinityBits);
       const uint32_t special = body == infinity ? bits_of(F::decode(infinity)) : kNanBits;
       const uint32_t magnitude =
-          body < infinity ? bits_of(Fine::decode_magnitude(untied)) : special;
+          body < infinity ? bits_of(F::magnitude_at(untied << kDropped)) : special;
       return float_of(magnitude | ((pair.code << 24) & kSignBit));
     }
   }
 
  private:
   static constexpr bool kTapered = std::is_same_v<F, HiF8>;
-  static constexpr bool kTiesToEven = !kTapered;
-  /// An even code wins both its ties, which makes 257 values. It does without the one at this
-  /// remainder, whose byte stands for the tie above.
-  static constexpr int32_t kHole = 127;
-  static constexpr uint32_t kLowestBinade = [] {
+  static constexpr uint32_t kLowestBinade = power_of_two_bits(-22);  // of the tapered format
+  /// The largest magnitude that cannot round up to infinity.
+  static constexpr float kLargestFinite = 0x1.FFCp127F;
+  /// How many of fp32's mantissa bits lie under the remainder, unless the format is tapered.
+  static constexpr uint32_t kDropped = [] {
     if constexpr (kTapered) {
-      return power_of_two_bits(-22);
+      return 0;
     } else {
-      return power_of_two_bits(F::kMinExponent);
+      return F::kDroppedBits - 8;
     }
   }();
 
-  /// Bounded so that it cannot round up to infinity.
   OTTAVA_INLINE static uint32_t finite_magnitude(float value) {
-    return is_finite(value) ? smaller(magnitude_bits(value), 0x7F7FE000U) : 0;
+    return is_finite(value) ? bits_of(capped_magnitude(value, kLargestFinite)) : 0;
   }
 
-  /// How many of fp32's mantissa bits lie under the remainder, at this magnitude.
+  /// kDropped in any format, at this magnitude.
   OTTAVA_INLINE static uint32_t dropped_bits(uint32_t magnitude) {
     if constexpr (kTapered) {
       const int32_t exponent = static_cast<int32_t>(magnitude >> 23) - 127;
       return F::dropped_bits(larger(exponent, -exponent)) - 8;
     } else {
-      return F::kDroppedBits - 8;
+      return kDropped;
     }
   }
 

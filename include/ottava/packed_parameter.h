@@ -6,10 +6,8 @@
 // most runs of a large block are too far under its largest value to matter.
 #pragma once
 
-#include <atomic>
-
 #include "ottava/optim/reach.h"
-#include "ottava/packed.h"
+#include "ottava/packed_exponents.h"
 
 namespace ottava::optim {
 
@@ -20,10 +18,7 @@ struct PackedParameter {
   static constexpr bool kSkipsRehearsals = true;
 
   Packed weight;
-  /// For writing: a word for each block, row by row, zero at first. Measuring leaves the new
-  /// scale's exponent in its second byte and the old one's in its first, where the second pass
-  /// finds it while other threads replace the weight's own.
-  uint32_t* exponents = nullptr;
+  uint32_t* exponents = nullptr;  ///< for writing: the Exponents of each block, row by row
   PackedPass pass = PackedPass::kMeasure;
 
   template <class Lanes>
@@ -42,7 +37,7 @@ struct PackedParameter {
                                     : Lanes::read(weight.remainder + extent.first, extent.count);
     const bool replacing = pass == PackedPass::kStore && !holds_whole_blocks<Lanes>();
     spread<Lanes>(extent, start, values, [&](const Piece& piece) {
-      return replacing ? float_of((*word(piece) & 0xFF) << 23) : scale(piece);
+      return replacing ? Exponents{*word(piece)}.old_scale() : scale(piece);
     });
     with_codec([&]<class Codec>(Codec) OTTAVA_INLINE_LAMBDA {
       OTTAVA_EACH_LANE
@@ -65,18 +60,15 @@ struct PackedParameter {
                                             Extent extent) const {
     if (holds_whole_blocks<Lanes>()) return true;
     if (weight.operand.format != Format::kE4M3) return false;
-    using Codec = PackedCodec<E4M3>;
     const Place start = place_of(extent);
     const Bytes<Lanes> codes = read_codes<Lanes>(extent, start);
     uint8_t top = 0;
     OTTAVA_EACH_LANE
     for (int i = 0; i < Lanes::kCount; ++i) top = larger<uint8_t>(top, codes[i] & 0x7F);
-    const float kept = Codec::decode({top, INT8_MAX}) * fabsf(with.weight_decay);
     const float step = largest_step<S, Lanes>(slot, with, extent);
     bool skip = true;
     for_each_piece(extent, start, [&](const Piece& piece) {
-      const float reach = (kept * scale(piece) + step) * kRoundingMargin;
-      skip = skip && bits_of(Codec::scale(bits_of(reach))) >> 23 <= peek(word(piece)) >> 8;
+      skip = skip && Exponents::peek(word(piece)).hold(top, scale(piece), with, step);
     });
     return skip;
   }
@@ -97,17 +89,17 @@ struct PackedParameter {
     Floats<Lanes> multipliers;
     if (pass == PackedPass::kMeasure) {
       return measure<Lanes>(extent, start, values, noises,
-                            [&](const Piece& piece, uint32_t both) { raise(word(piece), both); });
+                            [&](const Piece& piece, Exponents both) { both.raise(word(piece)); });
     }
     if (holds_whole_blocks<Lanes>()) {
       if (extent.count < Lanes::kCount) multipliers = {};
       measure<Lanes>(extent, start, values, noises,
-                     [&](const Piece& piece, uint32_t both) OTTAVA_INLINE_LAMBDA {
+                     [&](const Piece& piece, Exponents both) OTTAVA_INLINE_LAMBDA {
                        fill<Lanes>(piece, multipliers, rescale(piece, both));
                      });
     } else {
       spread<Lanes>(extent, start, multipliers,
-                    [&](const Piece& piece) { return rescale(piece, *word(piece)); });
+                    [&](const Piece& piece) { return rescale(piece, {*word(piece)}); });
     }
     Bytes<Lanes> codes;
     Bytes<Lanes> remainders;
@@ -125,7 +117,6 @@ struct PackedParameter {
 
  private:
   static constexpr int kMxBlock = 32;
-  static constexpr float kRoundingMargin = 1.01F;
 
   template <class Lanes>
   using Bytes = Run<uint8_t, Lanes::kCount>;
@@ -226,7 +217,7 @@ struct PackedParameter {
     for_each_lane<Lanes>(piece, [&](int i) { lanes[i] = value; });
   }
 
-  /// Calls `body(piece, both)` with the word of `exponents` that each piece alone would give.
+  /// Calls `body(piece, both)` with the Exponents that each piece alone would give.
   template <class Lanes, class Body>
   OTTAVA_INLINE void measure(Extent extent, Place start, const Floats<Lanes>& values,
                              const Seeds<Lanes>& noises, const Body& body) const {
@@ -239,39 +230,17 @@ struct PackedParameter {
       for_each_piece(extent, start, [&](const Piece& piece) OTTAVA_INLINE_LAMBDA {
         uint32_t amax = 0;
         for_each_lane<Lanes>(piece, [&](int i) { amax = larger(amax, magnitudes[i]); });
-        body(piece, bits_of(Codec::scale(amax)) >> 23 << 8 | bits_of(scale(piece)) >> 23);
+        body(piece, Exponents::of(Codec::scale(amax), scale(piece)));
       });
     });
   }
 
   /// Gives a block its new scale, and returns the reciprocal.
-  OTTAVA_INLINE float rescale(const Piece& piece, uint32_t both) const {
-    const uint32_t bits = both >> 8 << 23;
-    if (piece.starts_block && both >> 8 != (both & 0xFF)) {
-      weight.operand.scales.store(piece.block_row, piece.block_col, float_of(bits));
+  [[nodiscard]] OTTAVA_INLINE float rescale(const Piece& piece, Exponents both) const {
+    if (piece.starts_block && both.differ()) {
+      weight.operand.scales.store(piece.block_row, piece.block_col, both.new_scale());
     }
-    return float_of(2 * power_of_two_bits(0) - bits);
-  }
-
-  /// A word that other threads may be raising.
-  OTTAVA_INLINE static uint32_t peek(uint32_t* word) {
-#if defined(__CUDA_ARCH__)
-    return __ldcg(word);
-#else
-    return std::atomic_ref<uint32_t>(*word).load(std::memory_order_relaxed);
-#endif
-  }
-
-  /// Most pieces find their block's word high enough, and so never write.
-  OTTAVA_INLINE static void raise(uint32_t* word, uint32_t value) {
-#if defined(__CUDA_ARCH__)
-    if (*word < value) atomicMax(word, value);
-#else
-    const std::atomic_ref<uint32_t> shared(*word);
-    uint32_t seen = shared.load(std::memory_order_relaxed);
-    while (seen < value && !shared.compare_exchange_weak(seen, value, std::memory_order_relaxed)) {
-    }
-#endif
+    return both.multiplier();
   }
 
   [[nodiscard]] OTTAVA_INLINE bool has_contiguous_codes(Extent extent, Place start) const {

@@ -16,6 +16,7 @@ inline constexpr size_t kCacheLine = 64;
 template <int Count>
 struct Lanes {
   static constexpr int kCount = Count;
+  static constexpr bool kAlwaysFull = false;
 
   template <class T>
   OTTAVA_INLINE static optim::Run<T, Count> read(const T* from, int count) {

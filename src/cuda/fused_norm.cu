@@ -66,6 +66,7 @@ __global__ void __launch_bounds__(kThreads) norm_kernel(const __grid_constant__ 
   const int64_t cols = job.input.cols;
   if (row >= job.input.rows) return;
 
+  Us::for_each_span(cols, [&](int64_t col) { prefetch(job.input.at<T>(row, col)); });
   Span squares = {};
   Us::for_each_span(cols, [&](int64_t col) {
     const auto x = load_span<T>(job.input, row, col);
@@ -112,6 +113,11 @@ __global__ void __launch_bounds__(kThreads)
     Span squares = {};
     Span products = {};
     Us::for_each_span(cols, [&](int64_t col) {
+      if (row + 1 < end) {
+        prefetch(job.input.at<T>(row + 1, col));
+        prefetch(job.grad_output.at<std::byte>(0, 0) +
+                 ((row + 1) * job.grad_output.row_stride + col) * size_of(job.grad_output.dtype));
+      }
       const auto x = load_span<T>(job.input, row, col);
       Span dy;
       Span gains;

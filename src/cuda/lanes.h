@@ -13,20 +13,23 @@ inline constexpr int kRunLength = 16;
 static_assert(optim::kStatePadding % kRunLength == 0, "padding makes a short run of states whole");
 
 /// Neighbouring threads of a warp hold a block of `Block` elements between them.
-template <int Block>
+/// If `Regular`, every run is full and 16-byte aligned.
+template <int Block, bool Regular = false>
 struct Lanes {
   static constexpr int kCount = kRunLength;
   static constexpr int kThreads = Block / kCount;
+  static constexpr bool kAlwaysFull = Regular;
 
   template <class T>
   OTTAVA_DEVICE static optim::Run<T, kCount> read(const T* from, int count) {
     assume_global(from);
-    return run_of(load_some<kCount>(from, count));
+    return run_of(Regular ? load<kCount>(from) : load_some<kCount>(from, count));
   }
 
   template <class T>
   OTTAVA_DEVICE static void write(T* to, const optim::Run<T, kCount>& run, int count) {
     assume_global(to);
+    if constexpr (Regular) return store(to, packed(run));
     store_some(to, packed(run), count);
   }
 
@@ -43,24 +46,13 @@ struct Lanes {
   }
 
   /// Loads behind a branch on the dtype cannot start early, but this can, and takes no registers.
-  OTTAVA_DEVICE static void prefetch([[maybe_unused]] const void* address) {
-#if defined(__CUDA_ARCH__)
-    asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
-#endif
-  }
+  OTTAVA_DEVICE static void prefetch(const void* address) { cuda::prefetch(address); }
 
   OTTAVA_DEVICE static uint32_t block_max(uint32_t bits) { return warp_max<kThreads>(bits); }
   OTTAVA_DEVICE static uint32_t block_min(uint32_t bits) { return ~block_max(~bits); }
   OTTAVA_DEVICE static bool leads_block() { return threadIdx.x % kThreads == 0; }
 
  private:
-  // The compiler cannot tell this of a pointer that was itself read from memory.
-  OTTAVA_DEVICE static void assume_global([[maybe_unused]] const void* address) {
-#if defined(__CUDA_ARCH__)
-    __builtin_assume(__isGlobal(address));
-#endif
-  }
-
   template <class T>
   OTTAVA_DEVICE static optim::Run<T, kCount> run_of(const Pack<T, kCount>& pack) {
     optim::Run<T, kCount> run;

@@ -21,6 +21,7 @@ struct Pack {
   uint32_t words[kWords];
 
   [[nodiscard]] OTTAVA_DEVICE uint32_t raw(int index) const {
+    if constexpr (kPerWord == 4) return __byte_perm(words[index / 4], 0, 0x4440 + index % 4);
     return (words[index / kPerWord] >> (index % kPerWord * kElementBits)) &
            (~0U >> (32 - kElementBits));
   }
@@ -103,6 +104,20 @@ OTTAVA_INLINE bool is_aligned(const void* address, int64_t bytes) {
 OTTAVA_INLINE bool has_aligned_rows(const Matrix& matrix, int64_t bytes) {
   return matrix.col_stride == 1 && is_aligned(matrix.data, bytes) &&
          (matrix.rows == 1 || matrix.row_stride * size_of(matrix.dtype) % bytes == 0);
+}
+
+/// The compiler cannot tell this of a pointer that was itself read from memory.
+OTTAVA_DEVICE void assume_global([[maybe_unused]] const void* address) {
+#if defined(__CUDA_ARCH__)
+  __builtin_assume(__isGlobal(address));
+#endif
+}
+
+/// Starts to bring global memory into the L2 cache.
+OTTAVA_DEVICE void prefetch([[maybe_unused]] const void* address) {
+#if defined(__CUDA_ARCH__)
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
+#endif
 }
 
 /// From global or shared memory at a multiple of Pack::kAlignment.

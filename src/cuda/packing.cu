@@ -1,4 +1,5 @@
 // Packed weights on CUDA: packing, unpacking, and AdamW's update.
+#include "cuda/regular_packed.h"
 #include "cuda/update.h"
 #include "ottava/packing.h"
 
@@ -19,9 +20,30 @@ void for_each_run(const Context& context, const Job& job) {
          job);
 }
 
+template <optim::PackedPass kPass>
+void update_pass(const Context& context, const optim::UpdateJob<optim::PackedParameter>& job) {
+  UpdateBatch<RegularPacked<kPass>, true> regular;
+  UpdateBatch<optim::PackedParameter, false> others;
+  for (const auto& [parameter, slot] : job.updates) {
+    const auto simple = RegularPacked<kPass>::of(parameter);
+    if (simple && is_regular(slot, job.settings)) {
+      regular.add(*simple, slot);
+    } else {
+      others.add(parameter, slot);
+    }
+  }
+  regular.run(context, job.settings);
+  others.run(context, job.settings);
+}
+
+void update(const Context& context, const optim::UpdateJob<optim::PackedParameter>& job) {
+  if (job.settings.rehearsal) return update_pass<optim::PackedPass::kMeasure>(context, job);
+  update_pass<optim::PackedPass::kStore>(context, job);
+}
+
 const bool registered = register_kernel(DeviceType::kCuda, &for_each_run<PackJob>) &&
                         register_kernel(DeviceType::kCuda, &for_each_run<UnpackJob>) &&
-                        register_kernel(DeviceType::kCuda, &update<optim::PackedParameter>);
+                        register_kernel(DeviceType::kCuda, &update);
 
 }  // namespace
 }  // namespace ottava::cuda

@@ -54,6 +54,8 @@ class TensorListBuilder {
     entries_.push_back({item, tiles_});
   }
 
+  [[nodiscard]] bool empty() const { return entries_.empty(); }
+
   TensorList<Item> finish(const Context& context) {
     buffer_ = upload(context, std::as_bytes(std::span(entries_)));
     return {static_cast<const Entry*>(buffer_.get()), std::ssize(entries_), tiles_};

@@ -4,6 +4,21 @@
 namespace ottava::cuda {
 namespace {
 
+void update(const Context& context, const optim::UpdateJob<optim::Dense>& job) {
+  UpdateBatch<optim::Dense, true> regular;
+  UpdateBatch<optim::Dense, false> others;
+  for (const auto& [parameter, slot] : job.updates) {
+    if (is_regular(slot, job.settings) && !job.settings.rehearsal &&
+        is_aligned(parameter.data, 16)) {
+      regular.add(parameter, slot);
+    } else {
+      others.add(parameter, slot);
+    }
+  }
+  regular.run(context, job.settings);
+  others.run(context, job.settings);
+}
+
 template <class S>
 __global__ void __launch_bounds__(kUpdateThreads)
     recode_kernel(const optim::MomentValues moments, bool encode) {
@@ -21,8 +36,8 @@ void recode(const Context& context, const optim::RecodeJob& job) {
   });
 }
 
-const bool registered = register_kernel(DeviceType::kCuda, &update<optim::Dense>) &&
-                        register_kernel(DeviceType::kCuda, &recode);
+const bool registered =
+    register_kernel(DeviceType::kCuda, &update) && register_kernel(DeviceType::kCuda, &recode);
 
 }  // namespace
 }  // namespace ottava::cuda

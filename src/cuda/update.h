@@ -26,45 +26,89 @@ __global__ void __launch_bounds__(kUpdateThreads)
       optim::begin_update(settings, list.entries[grid_thread()].item.slot);
 }
 
-template <class S, class Parameter>
+/// A rehearsal can skip most runs once it has seen their codes, so a thread loads several at once.
+template <class Parameter, bool kRegular>
+inline constexpr int kRunsPerThread = kRegular&& optim::kSkipsRehearsals<Parameter> ? 8 : 1;
+
+template <class S, bool kRegular, class Parameter>
+OTTAVA_DEVICE void update_tile(const optim::Update<Parameter>& each, optim::Coefficients with,
+                               int64_t tile) {
+  using Runs = Lanes<S::kBlock, kRegular>;
+  constexpr int kRuns = kRunsPerThread<Parameter, kRegular>;
+  const int64_t count = each.slot.gradient.count;
+  const int64_t first = tile * kRuns * kUpdateTile + threadIdx.x * kRunLength;
+  if (first - lane_index() * kRunLength >= count) return;
+  if constexpr (kRegular) {  // The compiler drops the branches on what it sees to be constant.
+    with.amsgrad = false;
+    with.rehearsal = kRuns > 1;
+  }
+  if constexpr (kRuns == 1) {
+    optim::update_run<S, Runs>(each, with, first);
+  } else {
+    uint32_t wanted = 0;
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      const int64_t at = first + run * kUpdateTile;
+      const optim::Extent extent{smaller(at, count - kRunLength), kRunLength};
+      const bool skip = each.parameter.template can_skip<S, Runs>(each.slot, with, extent);
+      wanted |= (at < count && !skip ? 1U : 0U) << run;
+    }
+#pragma unroll 1
+    for (int64_t at = first; wanted != 0; wanted >>= 1, at += kUpdateTile) {
+      if ((wanted & 1) != 0) optim::update_run<S, Runs>(each, with, at);
+    }
+  }
+}
+
+template <class S, bool kRegular, class Parameter>
 __global__ void __launch_bounds__(kUpdateThreads, kUpdateBlocks<S>)
     update_kernel(const UpdateList<Parameter> list, const optim::Coefficients* coefficients,
                   const optim::Verdict* verdict) {
   if (verdict->skip != 0.0F) return;
   list.for_each_tile(blockIdx.x, gridDim.x, [&](int64_t index, int64_t, int64_t tile) {
-    const optim::Update<Parameter>& each = list.entries[index].item;
-    const int64_t warp_first = tile * kUpdateTile + warp_index() * kWarpSize * kRunLength;
-    if (warp_first >= each.slot.gradient.count) return;
-    const optim::Coefficients with = coefficients[index];
-    optim::update_run<S, Lanes<S::kBlock>>(each, with, warp_first + lane_index() * kRunLength);
+    update_tile<S, kRegular>(list.entries[index].item, coefficients[index], tile);
   });
 }
 
-template <class Parameter>
-void update(const Context& context, const optim::UpdateJob<Parameter>& job) {
-  TensorListBuilder<optim::Update<Parameter>> builder;
-  for (optim::Update<Parameter> each : job.updates) {
+/// Whether all of a tensor's runs are full and aligned, and its update is the usual one.
+inline bool is_regular(const optim::Slot& slot, const optim::Settings& settings) {
+  return !settings.amsgrad && slot.gradient.count % (kWarpSize * kRunLength) == 0 &&
+         is_aligned(slot.gradient.values.data, 16);
+}
+
+/// Gathers the tensors that one kernel updates.
+template <class Parameter, bool kRegular>
+class UpdateBatch {
+ public:
+  void add(const Parameter& parameter, optim::Slot slot) {
     // The kernel reads and writes offloaded moments over the bus, in both directions at once.
-    if (each.slot.offloaded && each.slot.moments != nullptr) {
-      check(cudaHostGetDevicePointer(&each.slot.moments, each.slot.moments, 0),
+    if (slot.offloaded && slot.moments != nullptr) {
+      check(cudaHostGetDevicePointer(&slot.moments, slot.moments, 0),
             "reach moments on the host, which must be in pinned memory");
     }
-    builder.add(each, ceil_div(each.slot.gradient.count, kUpdateTile));
+    builder_.add({parameter, slot},
+                 ceil_div(slot.gradient.count, kUpdateTile * kRunsPerThread<Parameter, kRegular>));
   }
-  const UpdateList<Parameter> list = builder.finish(context);
 
-  const Buffer buffer = context.allocate(list.count * sizeof(optim::Coefficients));
-  auto* coefficients = static_cast<optim::Coefficients*>(buffer.get());
-  launch(context, begin_update_kernel<Parameter>, ceil_div(list.count, kUpdateThreads),
-         kUpdateThreads, list, job.settings, coefficients);
-  if (list.tiles == 0) return;
+  void run(const Context& context, const optim::Settings& settings) {
+    if (builder_.empty()) return;
+    const UpdateList<Parameter> list = builder_.finish(context);
+    const Buffer buffer = context.allocate(list.count * sizeof(optim::Coefficients));
+    auto* coefficients = static_cast<optim::Coefficients*>(buffer.get());
+    launch(context, begin_update_kernel<Parameter>, ceil_div(list.count, kUpdateThreads),
+           kUpdateThreads, list, settings, coefficients);
+    if (list.tiles == 0) return;
 
-  // Several waves of blocks even out shares that take different times.
-  const int64_t blocks = resident_blocks(list.tiles, 1, 24);
-  optim::with_states(job.settings.states, [&]<class S>(S) {
-    launch(context, update_kernel<S, Parameter>, blocks, kUpdateThreads, list, coefficients,
-           job.settings.verdict);
-  });
-}
+    // Several waves of blocks even out shares that take different times.
+    const int64_t blocks = resident_blocks(list.tiles, 1, 24);
+    optim::with_states(settings.states, [&]<class S>(S) {
+      launch(context, update_kernel<S, kRegular, Parameter>, blocks, kUpdateThreads, list,
+             coefficients, settings.verdict);
+    });
+  }
+
+ private:
+  TensorListBuilder<optim::Update<Parameter>> builder_;
+};
 
 }  // namespace ottava::cuda

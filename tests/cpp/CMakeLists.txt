@@ -21,6 +21,7 @@ set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
 add_library(host_kernels OBJECT ${kernels} ${launchers})
 ottava_test_options(host_kernels)
 target_include_directories(host_kernels BEFORE PRIVATE harness/include)
+target_compile_definitions(host_kernels PRIVATE OTTAVA_FAST_SUBNORMALS)
 target_compile_options(host_kernels PRIVATE ${sanitizers} -fno-strict-aliasing)
 
 file(GLOB harness_sources CONFIGURE_DEPENDS harness/*.cpp)

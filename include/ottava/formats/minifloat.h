@@ -1,4 +1,4 @@
-// The magnitudes of a small IEEE-style float. Branch-free, and free of subnormal arithmetic.
+// The magnitudes of a small IEEE-style float. Branch-free, with no subnormal arithmetic on a CPU.
 #pragma once
 
 #include "ottava/bits.h"
@@ -27,6 +27,27 @@ struct MiniFloat {
     const float subnormal = static_cast<float>(static_cast<int32_t>(code)) *
                             float_of(power_of_two_bits(kMinExponent - MantissaBits));
     return code < (1U << MantissaBits) ? subnormal : normal;
+  }
+
+  /// Where a magnitude within range lies among the codes: its code, rounded down, and then
+  /// kDroppedBits bits of the way to the next.
+  OTTAVA_INLINE static uint32_t position_of(float magnitude) {
+#if defined(OTTAVA_FAST_SUBNORMALS)
+    return bits_of(magnitude * float_of(power_of_two_bits(-126 - kMinExponent)));
+#else
+    // Doubles a normal value, and lifts a subnormal one into the binade that this frees.
+    constexpr uint32_t kLowest = power_of_two_bits(kMinExponent);
+    return bits_of(magnitude + float_of(larger(bits_of(magnitude), uint32_t{kLowest}))) - kLowest;
+#endif
+  }
+
+  OTTAVA_INLINE static float magnitude_at(uint32_t position) {
+#if defined(OTTAVA_FAST_SUBNORMALS)
+    return float_of(position) * float_of(power_of_two_bits(126 + kMinExponent));
+#else
+    const float lifted = float_of(position + power_of_two_bits(kMinExponent));
+    return smaller(0.5F * lifted, lifted - float_of(power_of_two_bits(kMinExponent)));
+#endif
   }
 };
 

@@ -55,13 +55,15 @@ class ScaledCodec {
 
   /// The result's value is a magnitude.
   [[nodiscard]] OTTAVA_INLINE Rounded encode(float value, uint32_t noise) const {
-    uint32_t scaled = smaller(magnitude_bits(value * multiplier_), bits_of(F::kValueTarget));
+    uint32_t scaled = bits_of(capped_magnitude(value * multiplier_, F::kValueTarget));
     if constexpr (kSign == Sign::kUnsigned) {
       scaled = bits_of(value) == 0 ? 0 : larger(scaled, bits_of(F::decode(1)));
     }
     const Rounded rounded = round_magnitude(F{}, float_of(scaled), noise);
-    const uint32_t sign = kSign == Sign::kSigned ? (bits_of(value) >> 24) & 0x80 : 0;
-    return {F::with_sign(rounded.code, sign), rounded.value * scale_};
+    const uint32_t sign = kSign == Sign::kSigned ? bits_of(value) & kSignBit : 0;
+    const uint32_t code = std::is_same_v<F, E4M3> ? opaque(rounded.code << 24 | sign) >> 24
+                                                  : F::with_sign(rounded.code, sign >> 24);
+    return {code, rounded.value * scale_};
   }
 
  private:
@@ -88,19 +90,18 @@ class FittedCodec {
   }
 
   OTTAVA_INLINE explicit FittedCodec(Scale scale)
-      : base_(scale & ~kShiftMask), shift_(scale & kShiftMask) {}
+      : base_(scale & ~kShiftMask), shift_(scale & kShiftMask), step_(opaque(1U << shift_)) {}
 
   [[nodiscard]] OTTAVA_INLINE float decode(uint32_t code) const {
-    return float_of(code == 0 ? 0 : base_ + (code << shift_));
+    return float_of(smaller(code, 1U) * base_ + code * step_);
   }
 
   /// Values under the block's range take the lowest code.
   [[nodiscard]] OTTAVA_INLINE Rounded encode(float value, uint32_t noise) const {
-    const uint32_t step = 1U << shift_;
-    const uint32_t noisy = larger(bits_of(value) + (noise >> (32 - shift_)), base_ + step);
-    const uint32_t bits = bits_of(value) == 0 ? 0 : noisy;
-    const uint32_t above_base = larger(static_cast<int32_t>(bits - base_), 0);
-    return {above_base >> shift_, float_of(bits & ~(step - 1))};
+    const uint32_t least = smaller(bits_of(value), step_);  // zero or one step
+    const uint32_t noisy = bits_of(value) + (noise >> (32 - shift_));
+    const uint32_t code = larger<int32_t>(noisy - base_, least) >> shift_;
+    return {code, float_of(least * (base_ >> shift_) + code * step_)};
   }
 
  private:
@@ -114,16 +115,9 @@ class FittedCodec {
     return ((bits - 1) >> shift) + 1;
   }
 
-  OTTAVA_INLINE static uint32_t bit_width(uint32_t value) {
-#if defined(__CUDA_ARCH__)
-    return 32 - __clz(static_cast<int>(value));
-#else
-    return std::bit_width(value);
-#endif
-  }
-
   uint32_t base_;
   uint32_t shift_;
+  uint32_t step_;
 };
 
 }  // namespace ottava::optim

@@ -57,7 +57,7 @@ struct Judgement {
   OTTAVA_INLINE void pass() const {
     const double unscale = loss_scale == nullptr ? 1.0 : 1.0 / *loss_scale;
     const double norm = sqrt(*squared_norm) * unscale;
-    const bool skip = !(norm < 0x1p64) || (overflow != nullptr && *overflow != 0.0F);
+    const bool skip = !(norm < 0x1.FFp63) || (overflow != nullptr && *overflow != 0.0F);
     const double clip = smaller(1.0, max_norm / (norm + 1e-6));
     *verdict = {static_cast<float>(norm), static_cast<float>(unscale * clip), skip ? 1.0F : 0.0F};
     if (skips == nullptr) return;

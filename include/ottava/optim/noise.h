@@ -34,9 +34,8 @@ OTTAVA_INLINE uint32_t noise_key(NoiseSource source, uint64_t step) {
 
 /// A multiply-xorshift hash of an element's index, up to the last multiplication.
 OTTAVA_INLINE uint32_t noise_seed(uint32_t key, uint32_t element) {
-  uint32_t state = key + element * kGoldenRatio;
-  state = (state ^ (state >> 16)) * 0x21F0AAADU;
-  return state ^ (state >> 15);
+  const uint32_t state = key + element * kGoldenRatio;
+  return state ^ (state >> 16);
 }
 
 /// Uniform over 32 bits. Roundings use the top bits, which are the well-mixed ones.

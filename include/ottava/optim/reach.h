@@ -24,10 +24,7 @@ OTTAVA_INLINE float largest_step(const Slot& slot, const Coefficients& with, Ext
       const uint64_t block = static_cast<uint64_t>(extent.first + lane) / S::kBlock;
       scale = larger(scale, magnitude_bits(to_float(scales[block])));
     }
-    const float ratio =
-        with.first_decay * Codec::kTop * float_of(scale) / sqrtf(with.second_decay) +
-        with.first_rate / sqrtf(with.second_rate);
-    return fabsf(with.step_size) * ratio / with.root_correction;
+    return with.reach_of_mean * (Codec::kTop * float_of(scale)) + with.reach_of_gradient;
   } else {
     return float_of(kInfinityBits);
   }

@@ -17,14 +17,9 @@ template <int ExponentBits, int MantissaBits>
 OTTAVA_INLINE Rounded round_magnitude(MiniFloat<ExponentBits, MantissaBits> /*format*/,
                                       float magnitude, uint32_t noise) {
   using Mini = MiniFloat<ExponentBits, MantissaBits>;
-  constexpr uint32_t kLowestNormal = power_of_two_bits(Mini::kMinExponent);
-  // Doubles a normal value and lifts a subnormal one into the binade that this frees. Codes are
-  // then evenly spaced in fp32's bit patterns.
-  const float lifted = magnitude + float_of(larger(bits_of(magnitude), kLowestNormal));
-  const uint32_t noisy = bits_of(lifted) + (noise >> (32 - Mini::kDroppedBits));
-  const float rounded = float_of(noisy >> Mini::kDroppedBits << Mini::kDroppedBits);
-  return {(noisy - kLowestNormal) >> Mini::kDroppedBits,
-          smaller(0.5F * rounded, rounded - float_of(kLowestNormal))};
+  const uint32_t noisy = Mini::position_of(magnitude) + (noise >> (32 - Mini::kDroppedBits));
+  const uint32_t code = noisy >> Mini::kDroppedBits;
+  return {code, Mini::magnitude_at(code << Mini::kDroppedBits)};
 }
 
 /// NaN and infinity are kept, and overflow gives infinity.
@@ -44,7 +39,7 @@ OTTAVA_INLINE BF16 round_stochastically<BF16>(float value, uint32_t noise) {
 
 template <>
 OTTAVA_INLINE F16 round_stochastically<F16>(float value, uint32_t noise) {
-  const float bounded = float_of(smaller(magnitude_bits(value), power_of_two_bits(16)));
+  const float bounded = capped_magnitude(value, 0x1p16F);
   const uint32_t rounded =
       round_magnitude(MiniFloat<5, 10>{}, bounded, noise).code | ((bits_of(value) >> 16) & 0x8000);
   return {static_cast<uint16_t>(value != value ? 0x7FFF : rounded)};

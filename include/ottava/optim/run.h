@@ -4,6 +4,7 @@
 // thread holds whole blocks in one run; on CUDA, neighbouring threads hold a run each.
 //
 //   kCount                          elements in a run
+//   kAlwaysFull                     whether no run is short, so that edge cases compile to nothing
 //   read(from, count)               a Run of the first `count` elements, then zeros
 //   write(to, run, count)           the reverse
 //   read_padded, write_padded       the same, for aligned arrays that are padded to kStatePadding
@@ -56,6 +57,7 @@ struct Extent {
 
   template <class Lanes>
   OTTAVA_INLINE static Extent at(int64_t first, int64_t total) {
+    if constexpr (Lanes::kAlwaysFull) return {first, Lanes::kCount};
     return {first,
             static_cast<int>(larger<int64_t>(smaller<int64_t>(total - first, Lanes::kCount), 0))};
   }

@@ -3,6 +3,7 @@
 
 #include "ottava/optim/gradient.h"
 #include "ottava/optim/moments.h"
+#include "ottava/optim/roots.h"
 
 namespace ottava::optim {
 
@@ -37,6 +38,12 @@ struct Update {
   Slot slot;
 };
 
+/// Whether it has a `can_skip`, which spares most runs their rehearsal.
+template <class Parameter>
+inline constexpr bool kSkipsRehearsals = requires {
+  requires Parameter::kSkipsRehearsals;
+};
+
 /// The numbers of one tensor's update.
 struct Coefficients {
   float gradient_factor;
@@ -48,6 +55,8 @@ struct Coefficients {
   float eps;
   float weight_decay;
   float step_size;
+  float reach_of_mean;  ///< see largest_step
+  float reach_of_gradient;
   uint32_t noise_key;
   bool amsgrad;
   bool rehearsal;
@@ -76,16 +85,22 @@ OTTAVA_INLINE Coefficients begin_update(const Settings& settings, const Slot& sl
   if (!settings.rehearsal) *slot.step = static_cast<int64_t>(step);
   const double lr = settings.device_lr == nullptr ? settings.lr : *settings.device_lr;
   const float factor = slot.gradient.factor() * settings.verdict->multiplier;
+  const double root_correction = 1.0 / sqrt(1.0 - integer_power(settings.beta2, step));
+  const double step_size = lr / (1.0 - integer_power(settings.beta1, step));
+  const double reach = fabs(step_size) / root_correction;
   return {
       .gradient_factor = settings.maximize ? -factor : factor,
       .first_decay = static_cast<float>(settings.beta1),
       .first_rate = static_cast<float>(1.0 - settings.beta1),
       .second_decay = static_cast<float>(settings.beta2),
       .second_rate = static_cast<float>(1.0 - settings.beta2),
-      .root_correction = static_cast<float>(1.0 / sqrt(1.0 - integer_power(settings.beta2, step))),
-      .eps = static_cast<float>(larger(settings.eps, lowest_eps(settings))),
+      .root_correction = static_cast<float>(root_correction),
+      .eps = static_cast<float>(smaller(larger(settings.eps, lowest_eps(settings)), 0x1p120)),
       .weight_decay = static_cast<float>(1.0 - lr * settings.weight_decay),
-      .step_size = static_cast<float>(lr / (1.0 - integer_power(settings.beta1, step))),
+      .step_size = static_cast<float>(step_size),
+      .reach_of_mean = static_cast<float>(reach * settings.beta1 / sqrt(settings.beta2)),
+      .reach_of_gradient =
+          static_cast<float>(reach * (1.0 - settings.beta1) / sqrt(1.0 - settings.beta2)),
       .noise_key = noise_key(slot.noise, step),
       .amsgrad = settings.amsgrad,
       .rehearsal = settings.rehearsal,
@@ -99,7 +114,7 @@ OTTAVA_INLINE void update_run(const Update<Parameter>& update, const Coefficient
                               int64_t first) {
   const Slot& slot = update.slot;
   const Extent extent = Extent::at<Lanes>(first, slot.gradient.count);
-  if constexpr (requires { Parameter::kSkipsRehearsals; }) {
+  if constexpr (kSkipsRehearsals<Parameter>) {
     if (with.rehearsal && update.parameter.template can_skip<S, Lanes>(slot, with, extent)) return;
   }
   const MomentRun<S, Lanes> stored(slot.moments, {slot.gradient.count, with.amsgrad}, extent);
@@ -117,10 +132,10 @@ OTTAVA_INLINE void update_run(const Update<Parameter>& update, const Coefficient
   OTTAVA_EACH_LANE
   for (int i = 0; i < Lanes::kCount; ++i) {
     const float gradient = gradients[i] * with.gradient_factor;
-    const float square =
-        stored.square_of(second[i]) * with.second_decay + with.second_rate * gradient * gradient;
-    mean[i] = mean[i] * with.first_decay + with.first_rate * gradient;
-    root[i] = sqrtf(square);
+    const float square = fmaf(with.second_rate * gradient, gradient,
+                              stored.square_of(second[i]) * with.second_decay);
+    mean[i] = fmaf(with.first_rate, gradient, mean[i] * with.first_decay);
+    root[i] = kHasCodecs<S> ? square_root(square) : sqrtf(square);
     second[i] = stored.hold(square, root[i]);
     seeds[i] = noise_seed(with.noise_key, static_cast<uint32_t>(first) + i);
   }
@@ -139,14 +154,17 @@ OTTAVA_INLINE void update_run(const Update<Parameter>& update, const Coefficient
   Floats<Lanes> steps;
   OTTAVA_EACH_LANE
   for (int i = 0; i < Lanes::kCount; ++i) {
-    steps[i] = with.step_size * mean[i] / (root[i] * with.root_correction + with.eps);
+    const float divisor = fmaf(root[i], with.root_correction, with.eps);
+    const float move = with.step_size * mean[i];
+    steps[i] = kHasCodecs<S> ? move * reciprocal(divisor) : move / divisor;  // see lowest_eps
   }
   if (!with.rehearsal) stored.store(mean, second, seeds);  // which frees their registers
 
   Floats<Lanes> weights;
   update.parameter.template load<Lanes>(extent, weights);
   OTTAVA_EACH_LANE
-  for (int i = 0; i < Lanes::kCount; ++i) weights[i] = weights[i] * with.weight_decay - steps[i];
+  for (int i = 0; i < Lanes::kCount; ++i)
+    weights[i] = fmaf(weights[i], with.weight_decay, -steps[i]);
   update.parameter.template store<Lanes>(extent, weights, seeds);
 }
 

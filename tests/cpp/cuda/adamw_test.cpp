@@ -102,6 +102,12 @@ TEST(CudaAdamW, UpdatesAsTheCpuDoes) {
   }
 }
 
+TEST(CudaAdamW, UpdatesWholeWarpsOfRunsAsTheCpuDoes) {
+  for (const States states : optim::kAllStates) {
+    expect_as_on_the_cpu(Training{{2560, 512, 1024, 512, 512, 1536}, {.states = states}});
+  }
+}
+
 TEST(CudaAdamW, TakesMoreTensorsThanOneUploadHolds) {
   std::vector<int64_t> sizes(900);
   for (size_t i = 0; i < sizes.size(); i += 7) sizes[i] = 1 + static_cast<int64_t>(i) % 40;

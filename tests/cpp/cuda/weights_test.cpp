@@ -88,24 +88,27 @@ TEST(CudaPacked, PacksUnpacksAndTransposesAsTheCpuDoes) {
   }
 }
 
-Results two_steps(const Context& context, optim::States states) {
+Results two_steps(const Context& context, optim::States states, std::span<const Block> shapes,
+                  double lr) {
   Results results = {zero_bytes(context, sizeof(optim::Verdict))};
   std::vector<optim::Update<Packed>> updates;
   for (uint32_t i = 0; i < kCasts.size(); ++i) {
-    const Block shape = kShapes[i % kShapes.size()];
+    const Block shape = shapes[i % shapes.size()];
     const Weight weight(context, shape, parse_cast(kCasts[i]));
     const ScratchMatrix values = uneven_values(context, DType::kBF16, shape);
-    pack(context, {values.data, values.dtype}, weight);
+    const ScratchMatrix start = uneven_values(context, DType::kF32, shape);
+    start.store(3, 1, float_of(kNanBits));
+    pack(context, {start.data, start.dtype}, weight);
     const ScratchMatrix moments = zero_bytes(context, state_bytes(states, weight.count(), false));
     const ScratchMatrix step = zero_bytes(context, sizeof(int64_t));
     const optim::Gradient gradient{{values.data, values.dtype}, nullptr, weight.count()};
     updates.push_back({weight, {gradient, moments.data, step.at<int64_t>(0, 0), {i}}});
-    results.insert(results.end(), {weight.codes, weight.bytes, values, moments, step});
+    results.insert(results.end(), {weight.codes, weight.bytes, start, values, moments, step});
   }
   auto* verdict = results[0].at<optim::Verdict>(0, 0);
   *verdict = {};
   for (int step = 0; step < 2; ++step) {
-    update(context, updates, {.lr = 0.1, .states = states, .verdict = verdict});
+    update(context, updates, {.lr = lr, .states = states, .verdict = verdict});
   }
   synchronize();
   EXPECT_EQ(*updates[0].slot.step, 2);
@@ -114,7 +117,21 @@ Results two_steps(const Context& context, optim::States states) {
 
 TEST(CudaPacked, StepsAsTheCpuDoes) {
   for (const optim::States states : optim::kAllStates) {
-    expect_same_on_both([&](const Context& on) { return two_steps(on, states); }, "a step");
+    expect_same_on_both([&](const Context& on) { return two_steps(on, states, kShapes, 0.1); },
+                        "a step");
+  }
+}
+
+// Large steps change the scales, and small ones let the first pass skip.
+TEST(CudaPacked, StepsRegularWeightsAsTheCpuDoes) {
+  constexpr std::array kRegular = {Block{66, 256}, Block{32, 48}, Block{132, 128}, Block{8, 64}};
+  for (const auto& [states, lr] : {std::pair{optim::States::kFp8, 1e-4},
+                                   {optim::States::kFp8, 2.0},
+                                   {optim::States::kMxFp8, 1e-2},
+                                   {optim::States::kFp32, 1e-6}}) {
+    expect_same_on_both([&, states = states, lr = lr](
+                            const Context& on) { return two_steps(on, states, kRegular, lr); },
+                        "a step");
   }
 }
 

@@ -1,0 +1,184 @@
+// PackedParameter for the usual weight, in half the instructions and with the same bits.
+//
+// It holds E4M3 without padding, and each run lies in one row of one block. An element travels in
+// the top half of a word, as its code and then its remainder plus 128: a number that counts steps.
+#pragma once
+
+#include <optional>
+
+#include "cuda/lanes.h"
+#include "cuda/lines.h"
+#include "ottava/packed_parameter.h"
+
+namespace ottava::cuda {
+
+template <optim::PackedPass kPass>
+class RegularPacked {
+ public:
+  static constexpr bool kSkipsRehearsals = kPass == optim::PackedPass::kMeasure;
+
+  static std::optional<RegularPacked> of(const optim::PackedParameter& parameter) {
+    const auto& [operand, remainder] = parameter.weight;
+    const int down = shift_of(operand.block.rows);
+    const int across = shift_of(operand.block.cols);
+    if (parameter.pass != kPass || operand.format != Format::kE4M3 || down < 0 ||
+        across < shift_of(kRunLength) || operand.codes.row_stride != operand.codes.cols ||
+        operand.codes.cols % kRunLength != 0 || parameter.weight.count() > INT32_MAX ||
+        !is_aligned(operand.codes.data, kRunLength) || !is_aligned(remainder, kRunLength)) {
+      return {};
+    }
+    RegularPacked result;
+    result.codes_ = static_cast<uint8_t*>(operand.codes.data);
+    result.remainders_ = remainder;
+    result.exponents_ = parameter.exponents;
+    result.scales_ = operand.scales;
+    result.cols_ = operand.block.is_whole() ? 0 : static_cast<uint32_t>(operand.codes.cols);
+    result.down_ = smaller(down, 31);
+    result.across_ = smaller(across, 31);
+    return result;
+  }
+
+  template <class Runs>
+  OTTAVA_DEVICE void prefetch(optim::Extent extent) const {
+    cuda::prefetch(codes_ + extent.first);
+    cuda::prefetch(remainders_ + extent.first);
+  }
+
+  template <class Runs>
+  OTTAVA_DEVICE void load(optim::Extent extent, optim::Floats<Runs>& values) const {
+    const Bytes codes = read(codes_, extent);
+    const Bytes remainders = read(remainders_, extent);
+    const Place place = place_of(extent);
+    const float scale =
+        kSkipsRehearsals ? scales_.load(place.row, place.col) : Exponents{*word(place)}.old_scale();
+#pragma unroll
+    for (int i = 0; i < kRunLength; ++i) {
+      const uint32_t both = __byte_perm(remainders.words[i / 4] ^ kTopBits, codes.words[i / 4],
+                                        0x4000 + i % 4 * 0x1100);
+      uint32_t steps = both - 128 * kStep;
+      if (has_bits(steps, 0x1FF * kStep, Codec::kHole * kStep)) steps += kStep;
+      // The sign stays in its place, and the rest becomes a position among the codes.
+      const float value = E4M3::magnitude_at(static_cast<int32_t>(steps) >> 4 & 0x87FFF000U);
+      // Only the NaN code's 480 overflows here, and zero times infinity is NaN.
+      values[i] = fmaf(value * 0x1.2p119F, 0.0F, value) * scale;
+    }
+  }
+
+  template <class Runs>
+  OTTAVA_DEVICE void store(optim::Extent extent, const optim::Floats<Runs>& values,
+                           const optim::Seeds<Runs>& seeds) const {
+    const Place place = place_of(extent);
+    optim::Seeds<Runs> noises;
+#pragma unroll
+    for (int i = 0; i < kRunLength; ++i) noises[i] = noise(seeds[i], optim::Stream::kParameter);
+    if constexpr (kSkipsRehearsals) {
+      uint32_t amax = 0;
+#pragma unroll
+      for (int i = 0; i < kRunLength; ++i) {
+        amax = larger(amax, Codec::rounded_magnitude(values[i], noises[i]));
+      }
+      Exponents::of(Codec::scale(amax), scales_.load(place.row, place.col)).raise(word(place));
+    } else {
+      const Exponents exponents{*word(place)};
+      if (place.starts_block && exponents.differ()) {
+        scales_.store(place.row, place.col, exponents.new_scale());
+      }
+      encode(extent, values.values, exponents.multiplier(), noises.values);
+    }
+  }
+
+  template <class S, class Runs>
+  [[nodiscard]] OTTAVA_DEVICE bool can_skip(const optim::Slot& slot,
+                                            const optim::Coefficients& with,
+                                            optim::Extent extent) const {
+    uint32_t tops = 0;
+#pragma unroll
+    for (const uint32_t four : read(codes_, extent).words) {
+      tops = __vmaxu2(tops, __vmaxu2(four & 0x7F007F00U, four << 8 & 0x7F007F00U));
+    }
+    const Place place = place_of(extent);
+    return Exponents::peek(word(place))
+        .hold(larger(tops >> 24, tops >> 8 & 0xFF), scales_.load(place.row, place.col), with,
+              optim::largest_step<S, Runs>(slot, with, extent));
+  }
+
+ private:
+  using Bytes = Pack<uint8_t, kRunLength>;
+  using Codec = PackedCodec<E4M3>;
+  using Exponents = optim::Exponents;
+
+  static constexpr uint32_t kStep = 1U << 16;
+  static constexpr uint32_t kTopBits = 0x80808080U;
+
+  struct Place {
+    uint32_t row;  ///< of the run's block
+    uint32_t col;
+    bool starts_block;
+  };
+
+  OTTAVA_DEVICE static Bytes read(const uint8_t* bytes, optim::Extent extent) {
+    assume_global(bytes);
+    return cuda::load<kRunLength>(bytes + extent.first);
+  }
+
+  OTTAVA_DEVICE static uint32_t top_bytes(uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
+    return __byte_perm(__byte_perm(a, b, 0x73), __byte_perm(c, d, 0x73), 0x5410);
+  }
+
+  [[nodiscard]] OTTAVA_DEVICE Place place_of(optim::Extent extent) const {
+    const auto first = static_cast<uint32_t>(extent.first);
+    if (cols_ == 0) return {0, 0, first == 0};
+    const uint32_t row = first / cols_;
+    const uint32_t col = first % cols_;
+    return {row >> down_, col >> across_,
+            row >> down_ << down_ == row && col >> across_ << across_ == col};
+  }
+
+  [[nodiscard]] OTTAVA_DEVICE uint32_t* word(Place place) const {
+    assume_global(exponents_);
+    return exponents_ + (place.row * static_cast<uint32_t>(scales_.cols) + place.col);
+  }
+
+  OTTAVA_DEVICE void encode(optim::Extent extent, const float (&values)[kRunLength],
+                            float multiplier, const uint32_t (&noises)[kRunLength]) const {
+    uint32_t both[kRunLength];
+    float poison = 0.0F;
+#pragma unroll
+    for (int i = 0; i < kRunLength; ++i) {
+      const uint32_t noisy = Codec::noisy_position(values[i], multiplier, noises[i]);
+      both[i] = (noisy << 4) + 128 * kStep;
+      poison = fmaf(values[i], 0.0F, poison);
+    }
+    if (poison != 0.0F) {
+#pragma unroll
+      for (int i = 0; i < kRunLength; ++i) {
+        if (!is_finite(values[i])) both[i] = (E4M3::non_finite_code(0) << 24) + 128 * kStep;
+      }
+    }
+    Bytes codes;
+    Bytes remainders;
+#pragma unroll
+    for (int i = 0; i < kRunLength; i += 4) {
+      const uint32_t low = __byte_perm(both[i], both[i + 1], 0x7362);
+      const uint32_t high = __byte_perm(both[i + 2], both[i + 3], 0x7362);
+      const uint32_t signs = top_bytes(bits_of(values[i]), bits_of(values[i + 1]),
+                                       bits_of(values[i + 2]), bits_of(values[i + 3]));
+      codes.words[i / 4] = __byte_perm(low, high, 0x7632) | (signs & kTopBits);
+      remainders.words[i / 4] = __byte_perm(low, high, 0x5410) ^ kTopBits;
+    }
+    assume_global(codes_);
+    assume_global(remainders_);
+    cuda::store(codes_ + extent.first, codes);
+    cuda::store(remainders_ + extent.first, remainders);
+  }
+
+  uint8_t* codes_ = nullptr;
+  uint8_t* remainders_ = nullptr;
+  uint32_t* exponents_ = nullptr;
+  Matrix scales_;
+  uint32_t cols_ = 0;  ///< zero under one scale, which needs no division to find it
+  int down_ = 0;       ///< the blocks' sides as shifts
+  int across_ = 0;
+};
+
+}  // namespace ottava::cuda
