@@ -19,6 +19,7 @@ struct Capabilities {
   bool bf16_product = false;
   bool fp32_output = false;         ///< from 16-bit operands
   bool decodes_in_product = false;  ///< see DenseProductJob::b_codes
+  bool casts_in_gate = false;       ///< see fused::GateCastJob
 };
 
 struct CapabilitiesJob {

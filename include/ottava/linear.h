@@ -29,6 +29,8 @@ struct LinearForward {
   Multiply product;             ///< absent for `matmul`
   /// The amax of each block of X, if its producer took them; spares a read of X.
   Matrix input_amax;
+  /// If present, X's producer has cast it, with input_options, and `input` needs no data.
+  Quantized cast_input;
   size_t index = 0;  ///< tells an Observer which of several layers this is
 };
 
@@ -49,11 +51,19 @@ struct LinearBackward {
   /// The amax of each block of dY and of dY^T, if its producer took them; spares a read of dY.
   Matrix grad_output_amax;
   Matrix grad_output_amax_t;
+  /// If either is present, dY's producer has cast it, with grad_output_options: for dX, and as
+  /// dY^T for dW. Never with a bias gradient.
+  Quantized cast_grad_output;
+  Quantized cast_grad_output_t;
   size_t index = 0;  ///< as in forward
 };
 
 /// Whether dW takes X in FP8. If not, the caller keeps X itself for backward.
 bool saves_fp8_input(const Recipe& recipe);
+
+/// How a layer casts its X and its dY.
+CastOptions input_options(const Recipe& recipe, const LinearForward& layer);
+CastOptions grad_output_options(const Recipe& recipe, const LinearBackward& layer);
 
 /// Both run `recipe` as it is; see `resolve`.
 void linear_forward(const Context& context, const Recipe& recipe, const LinearForward& layer);

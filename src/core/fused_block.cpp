@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include "gate_cast.h"
 #include "ottava/error.h"
 #include "ottava/fused/block.h"
 #include "ottava/fused/jobs.h"
@@ -91,6 +92,42 @@ GateJob gate_job(Activation activation, std::span<const Matrix> projected) {
   return job;
 }
 
+// Down's backward pass and the gate's, which gives the projections their dY in FP8. Returns the
+// memory of those.
+std::vector<ScratchOperand> backward_through_cast_gate(const Context& context, const Recipe& recipe,
+                                                       GateJob job, LinearBackward down,
+                                                       std::span<LinearBackward> projections) {
+  const int64_t tokens = job.gate.rows;
+  const ScratchMatrix grad_hidden(context, job.gate.dtype, tokens, job.gate.cols);
+  job.hidden.values = down.grad_input = grad_hidden;
+  const ScratchOperand grad_output_t = linear_backward_input(context, recipe, down);
+
+  std::vector<ScratchOperand> memory;
+  std::vector<GateResult> gradients;
+  const CastSpec spec = recipe.grad_output.value_or(CastSpec{});
+  const int64_t cols = job.gate.cols * (projections.size() == 1 ? 2 : 1);
+  for (LinearBackward& layer : projections) {
+    layer.grad_output = Matrix::dense(nullptr, job.gate.dtype, tokens, cols);
+    if (projections.front().grad_input) {
+      layer.cast_grad_output = memory.emplace_back(context, tokens, cols, spec);
+    }
+    if (layer.grad_weight)
+      layer.cast_grad_output_t = memory.emplace_back(context, cols, tokens, spec);
+    gradients.push_back({spec, layer.cast_grad_output, layer.cast_grad_output_t,
+                         grad_output_options(recipe, layer)});
+  }
+
+  const CastSpec input = recipe.input.value_or(CastSpec{});
+  ScratchOperand hidden_t;
+  if (down.grad_weight) hidden_t = {context, job.gate.cols, tokens, input};
+  const CastOptions options{
+      .history = history_state(recipe, down.state, kInput), .role = kInput, .layer = down.index};
+  gate_and_cast(context, job, {input, {}, hidden_t, options}, gradients);
+  down.input_t = hidden_t;
+  linear_backward_weight(context, down, grad_output_t);
+  return memory;
+}
+
 bool is_like(const Matrix& matrix, const Matrix& model) {
   return matrix.rows == model.rows && matrix.cols == model.cols && matrix.dtype == model.dtype &&
          (!matrix || matrix.has_contiguous_rows());
@@ -153,11 +190,19 @@ void gated_mlp_forward(const Context& context, const Recipe& recipe, Activation 
   GateJob job = gate_job(activation, projected);
   linear_forward(context, recipe, projections);
 
+  LinearForward down = layers.back();
+  if (recipe.input && casts_in_gate(context, recipe.input, job)) {
+    const ScratchOperand codes(context, job.gate.rows, job.gate.cols, *recipe.input);
+    down.input = Matrix::dense(nullptr, job.gate.dtype, job.gate.rows, job.gate.cols);
+    down.cast_input = codes;
+    gate_and_cast(context, job,
+                  {*recipe.input, codes, down.saved_input, input_options(recipe, down)});
+    return linear_forward(context, recipe, down);
+  }
   const Intermediate hidden(context, job.gate.dtype, job.gate.rows, job.gate.cols, recipe.input,
                             kDirect);
   job.hidden = hidden.columns(0, job.gate.cols);
   if (job.gate) context.run(job);
-  LinearForward down = layers.back();
   down.input = hidden.values;
   down.input_amax = hidden.amax;
   linear_forward(context, recipe, down);
@@ -175,6 +220,14 @@ void gated_mlp_backward(const Context& context, const Recipe& recipe, Activation
       projections.front().grad_input || std::ranges::any_of(projections, [](const auto& layer) {
         return layer.grad_weight || layer.grad_bias;
       });
+
+  if (upstream && !recipe.high_precision_weight_grad && casts_in_gate(context, recipe.input, job) &&
+      casts_in_gate(context, recipe.grad_output, job) &&
+      std::ranges::none_of(projections, [](const auto& layer) { return !!layer.grad_bias; })) {
+    const auto memory =
+        backward_through_cast_gate(context, recipe, job, layers.back(), projections);
+    return projections_backward(context, recipe, projections, saved);
+  }
 
   std::vector<Intermediate> gradients;
   if (upstream) {

@@ -76,6 +76,27 @@ float* history_state(const Recipe& recipe, const Matrix& state, Role role) {
   return state.at<float>(role, 0);
 }
 
+CastOptions input_options(const Recipe& recipe, const LinearForward& layer) {
+  return {.basis = measured(recipe.input, layer.input_amax),
+          .history = history_state(recipe, layer.state, kInput),
+          .amax = saved_amax_of(kInput, recipe, layer.saved_amax),
+          .role = kInput,
+          .layer = layer.index};
+}
+
+CastOptions grad_output_options(const Recipe& recipe, const LinearBackward& layer) {
+  const std::optional<CastSpec>& spec = recipe.grad_output;
+  float* history = history_state(recipe, layer.state, kGradOutput);
+  return {.basis = measured(spec, layer.grad_output_amax),
+          .basis_t = measured(spec, layer.grad_output_amax_t),
+          .history = history,
+          .amax = is_delayed(spec) ? history + History::kObserved : nullptr,
+          .accumulate_amax = true,
+          .column_sums = layer.grad_bias,
+          .role = kGradOutput,
+          .layer = layer.index};
+}
+
 void linear_forward(const Context& context, const Recipe& recipe, const LinearForward& layer) {
   linear_forward(context, recipe, std::span(&layer, 1));
 }
@@ -95,15 +116,12 @@ void linear_forward(const Context& context, const Recipe& recipe,
 
   Prepared input{{}, x};
   float* input_amax = saved_amax_of(kInput, recipe, first.saved_amax);
-  if (recipe.input) {
+  if (first.cast_input) {
+    input.operand = first.cast_input;
+  } else if (recipe.input) {
     input.storage = {context, x.rows, x.cols, *recipe.input};
     input.operand = input.storage;
-    cast(context, x, *recipe.input, input.storage, first.saved_input,
-         {.basis = measured(recipe.input, first.input_amax),
-          .history = history_state(recipe, first.state, kInput),
-          .amax = input_amax,
-          .role = kInput,
-          .layer = first.index});
+    cast(context, x, *recipe.input, input.storage, first.saved_input, input_options(recipe, first));
   }
 
   for (const LinearForward& layer : layers) {
@@ -135,23 +153,18 @@ ScratchOperand linear_backward_input(const Context& context, const Recipe& recip
   const std::optional<CastSpec>& spec = recipe.grad_output;
   const bool cast_for_dx = spec && layer.grad_input;
   const bool cast_for_dw = spec && layer.grad_weight && !recipe.high_precision_weight_grad;
-  float* history = history_state(recipe, layer.state, kGradOutput);
   record_forward_amaxes(context, recipe, layer);
 
   ScratchOperand codes;
   ScratchOperand codes_t;
-  if (cast_for_dx) codes = {context, dy.rows, dy.cols, *spec};
-  if (cast_for_dw) codes_t = {context, dy.cols, dy.rows, *spec};
-  if (cast_for_dx || cast_for_dw || layer.grad_bias) {
+  if (layer.cast_grad_output || layer.cast_grad_output_t) {
+    static_cast<Quantized&>(codes) = layer.cast_grad_output;
+    static_cast<Quantized&>(codes_t) = layer.cast_grad_output_t;
+  } else if (cast_for_dx || cast_for_dw || layer.grad_bias) {
+    if (cast_for_dx) codes = {context, dy.rows, dy.cols, *spec};
+    if (cast_for_dw) codes_t = {context, dy.cols, dy.rows, *spec};
     cast(context, dy, spec.value_or(CastSpec{}), codes, codes_t,
-         {.basis = measured(spec, layer.grad_output_amax),
-          .basis_t = measured(spec, layer.grad_output_amax_t),
-          .history = history,
-          .amax = is_delayed(spec) ? history + History::kObserved : nullptr,
-          .accumulate_amax = true,
-          .column_sums = layer.grad_bias,
-          .role = kGradOutput,
-          .layer = layer.index});
+         grad_output_options(recipe, layer));
   }
 
   if (layer.grad_input) {

@@ -37,7 +37,8 @@ void capabilities(const Context& /*context*/, const CapabilitiesJob& job) {
   *job.result = {.fp8_product = capability >= 89,
                  .fp8_block_scales = capability == 90 && knows_scale_modes(),
                  .bf16_product = true,
-                 .fp32_output = true};
+                 .fp32_output = true,
+                 .casts_in_gate = capability >= 89};
 }
 
 const bool registered = register_kernel(DeviceType::kCuda, &capabilities);

@@ -144,6 +144,15 @@ struct alignas(16) StagedTile {
 
   OTTAVA_DEVICE void put(const Patch<uint8_t>& patch) { put(patch, patch_row(), patch_col()); }
 
+  /// This thread's patch, as `put` left it.
+  OTTAVA_DEVICE Patch<uint8_t> get() {
+    Patch<uint8_t> patch;
+    const uint8_t* first = &at(patch_row(), patch_col());
+#pragma unroll
+    for (int i = 0; i < kPatchSide; ++i) patch.rows[i] = load<kPatchSide>(first + i * kTileSide);
+    return patch;
+  }
+
   OTTAVA_DEVICE void put_transposed(const Patch<uint8_t>& patch) {
     put(transposed(patch), patch_col(), patch_row());
   }

@@ -49,4 +49,29 @@ struct GateJob {
   bool recompute = true;
 };
 
+/// Where a result of the gate goes, as a cast of its rounded values under one scale would write it.
+struct GateCastTarget {
+  Matrix codes;                   ///< row-major, with any rows of padding; may be absent
+  Matrix codes_t;                 ///< the same for the transpose
+  float* scales[2] = {};          ///< each receives the scale, or is null
+  Format format = Format::kE4M3;  ///< or E5M2
+  Scaling scaling;
+  const float* known = nullptr;  ///< the scale's basis, if this is there and above zero
+  /// Otherwise the amax is, which is raised here first. Targets that share a scale share this.
+  /// Zero at first, and null for a result that is not wanted.
+  float* measured = nullptr;
+  float* amax = nullptr;  ///< is raised too, or null
+};
+
+/// A GateJob whose results are cast at once, with Capabilities::casts_in_gate. Its inputs have a
+/// multiple of 16 columns, and rows that are 16-byte aligned.
+struct GateCastJob {
+  static constexpr const char* kName = "gate and cast";
+  Activation activation;
+  Matrix gate;
+  Matrix up;
+  Matrix grad_hidden;         ///< absent in the forward pass
+  GateCastTarget targets[3];  ///< hidden, and in the backward pass the gate's and up's gradients
+};
+
 }  // namespace ottava::fused

@@ -4,6 +4,7 @@
 #include "harness/testing.h"
 #include "ottava/fused/block.h"
 #include "ottava/fused/jobs.h"
+#include "ottava/observer.h"
 
 namespace ottava::harness {
 namespace {
@@ -126,6 +127,87 @@ TEST(CudaFused, AGatedMlpTracksTheCpu) {
     for (size_t i = 0; i < expected.size(); ++i) {
       // The last bits of one product can change a few codes of the next.
       EXPECT_LT(relative_error(actual[i], expected[i]), 0.02) << name << ", result " << i;
+    }
+  }
+}
+
+// Has every cast made by the cast's own kernels, from the values that an observer is shown.
+class PlainCasts : public Observer {
+ public:
+  void cast(const Context& context, const CastCall& call, const Work& /*work*/) override {
+    TestContext unobserved(context.device_type());
+    ottava::cast(unobserved, call.input, call.spec, call.out, call.out_t, call.options);
+  }
+  void matmul(const Context& /*context*/, const ProductCall& /*call*/, const Work& work) override {
+    work();
+  }
+};
+
+// Two steps, so that delayed scaling has a history in the second.
+Results cast_gate(const Context& context, const Recipe& recipe, DType dtype, bool merged,
+                  bool poisoned) {
+  constexpr int64_t kTokens = 131;
+  constexpr int64_t kWidth = 16;
+  constexpr int64_t kHidden = 144;
+  const size_t count = merged ? 2 : 3;
+  const ScratchMatrix x = random_matrix(context, dtype, kTokens, kWidth, 1);
+  const ScratchMatrix dy = random_matrix(context, dtype, kTokens, kWidth, 2);
+  Results results = {make_matrix(context, dtype, kTokens, kWidth)};
+  Results held;
+  std::vector<LinearForward> forward;
+  std::vector<LinearBackward> backward;
+  std::vector<Matrix> projected;
+  std::vector<History> histories;
+  for (size_t i = 0; i < count; ++i) {
+    const bool down = i + 1 == count;
+    const int64_t in = down ? kHidden : kWidth;
+    const int64_t out = down ? kWidth : kHidden * (merged ? 2 : 1);
+    const Matrix weight =
+        held.emplace_back(random_matrix(context, dtype, out, in, 3 + i, {}, 0.2F));
+    const Matrix state = results.emplace_back(zeros(context, kRoleCount, History::kEntries + 16));
+    const std::span amax(held.emplace_back(zeros(context, 1, 2)).at<float>(0, 0),
+                         saved_amax_count(recipe, false));
+    const Matrix y = results.emplace_back(make_matrix(context, dtype, kTokens, out));
+    const Matrix dw = results.emplace_back(make_matrix(context, dtype, out, in));
+    forward.push_back(
+        {.input = x, .weight = weight, .output = y, .state = state, .saved_amax = amax});
+    backward.push_back({.grad_output = dy,
+                        .weight_t = weight.t(),
+                        .state = state,
+                        .saved_amax = amax,
+                        .grad_input = down ? Matrix{} : results[0],
+                        .grad_weight = dw});
+    if (!down) projected.push_back(y);
+    for (const Role role : {kInput, kGradOutput})
+      histories.push_back({state.at<float>(role, 0), {}});
+  }
+  for (int step = 0; step < 2; ++step) {
+    fused::gated_mlp_forward(context, recipe, fused::kSilu, forward);
+    synchronize();
+    if (poisoned && step == 1) projected[0].store(5, 7, float_of(kInfinityBits));
+    fused::gated_mlp_backward(context, recipe, fused::kSilu, backward, projected, {x.t()});
+    if (step == 0) advance_histories(context, histories);
+  }
+  synchronize();
+  return results;
+}
+
+TEST(CudaFused, AGateThatCastsGivesWhatAGateAndACastDo) {
+  unsigned n = 0;
+  for (const char* name : {"tensorwise", "delayed"}) {
+    for (const DType dtype : {DType::kBF16, DType::kF32, DType::kF16, DType::kBF16}) {
+      SCOPED_TRACE(testing::Message() << name << ", case " << ++n);
+      const auto run = [&](Observer* observer) {
+        TestContext context(DeviceType::kCuda);
+        context.observer = observer;
+        return cast_gate(context, parse_recipe(name), dtype, n % 2 == 0, n % 4 == 0);
+      };
+      PlainCasts plain;
+      const Results expected = run(&plain);
+      const Results actual = run(nullptr);
+      for (size_t i = 0; i < expected.size(); ++i) {
+        EXPECT_TRUE(same_bits(actual[i], expected[i])) << "result " << i;
+      }
     }
   }
 }
