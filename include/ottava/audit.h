@@ -59,6 +59,7 @@ struct ProductFindings {
   int64_t calls = 0;
   /// Calls with an operand that was cast out of sight, and so stood for its own source.
   int64_t partial_calls = 0;
+  int64_t overflows = 0;        ///< further calls, in which a scaled gradient was not finite
   double absolute_error = 0.0;  ///< of one element, among the rows that were worked out in full
   double relative_error = 0.0;  ///< by norm
   double folding_error = 0.0;   ///< by norm: folded MX blocks against exact ones
@@ -78,8 +79,20 @@ struct Fault {
   std::string text;  ///< empty if there is no fault
 };
 
+/// What goes on around a layer, and so is no fault of it.
+struct Circumstances {
+  /// A cast's basis may also cover other ranks' values, and so need only reach the amax of these.
+  bool shares_amaxes = false;
+  /// A loss scaler skips the steps whose gradients are not finite. So a gradient may arrive that
+  /// way, and must then stay so, or may pass its dtype's range.
+  bool scales_loss = false;
+};
+
 namespace audit {
 class Samples;
+template <class T>
+struct Grid;
+struct Terms;
 struct Cost;
 struct Deviation;
 }  // namespace audit
@@ -92,10 +105,9 @@ class Audit final : public Observer {
  public:
   /// `recipe` is the layer's own, before `resolve`; with it, folding is measured on any device.
   /// `tolerance` bounds a product's relative error against the baseline. Unless that replaces it,
-  /// the bound against kDecoded is what rounding explains. With `shares_amaxes`, a cast's basis may
-  /// also cover other ranks' values, and so need only reach the amax of these.
+  /// the bound against kDecoded is what rounding explains.
   explicit Audit(Baseline baseline = Baseline::kDecoded, const Recipe& recipe = {},
-                 std::optional<double> tolerance = {}, bool shares_amaxes = false);
+                 std::optional<double> tolerance = {}, Circumstances circumstances = {});
   ~Audit() override;
 
   void cast(const Context& context, const CastCall& call, const Work& work) override;
@@ -109,6 +121,8 @@ class Audit final : public Observer {
   [[nodiscard]] Fault take_fault();
 
  private:
+  bool vet_finiteness(const Context& context, const ProductCall& call, const audit::Terms& terms,
+                      const audit::Grid<float>& out);
   void record(const ProductOptions& options, const audit::Deviation& deviation);
   void record(const ProductOptions& options, const audit::Cost& cost);
   void fail(size_t layer, const std::string& subject, const std::string& fault);
@@ -116,7 +130,7 @@ class Audit final : public Observer {
   Baseline baseline_;
   Recipe recipe_;
   std::optional<double> tolerance_;
-  bool shares_amaxes_;
+  Circumstances circumstances_;
   bool keeps_samples_;
   std::unique_ptr<audit::Samples> samples_;
   mutable std::mutex mutex_;

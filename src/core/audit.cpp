@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <sstream>
+#include <tuple>
 #include <utility>
 
 #include "core/cost.h"
@@ -55,10 +56,27 @@ std::string find_wrong_byproduct(const Context& context, const CastOptions& opti
   if (options.amax != nullptr && options.skip == nullptr) {
     float amax = options.accumulate_amax ? amax_before : 0.0F;
     for (const float value : input.data) amax = larger(amax, std::abs(value));
-    if (fetch_number(context, options.amax) != amax) return "the amax differs from the reference's";
+    const float actual = fetch_number(context, options.amax);
+    // An earlier overflow stays in the amax until a step is taken.
+    const bool overflowed = options.accumulate_amax && !std::isfinite(amax_before);
+    if (overflowed ? std::isfinite(actual) : actual != amax) {
+      return "the amax differs from the reference's";
+    }
   }
   return audit::find_wrong_sum(input, fetch(context, options.column_sums),
                                options.column_sums.dtype);
+}
+
+std::string find_lost_overflow(const Context& context, const CastCall& call, const Values& input) {
+  const Values sums = fetch(context, call.options.column_sums);
+  if (sums && audit::all_finite(sums)) return "the bias gradient lost an overflow";
+  for (const bool transposed : {false, true}) {
+    const Quantized& out = transposed ? call.out_t : call.out;
+    if (!out) continue;
+    const Values values = audit::decoded(context, fetch(context, transposed ? out.t() : out));
+    if (std::string fault = audit::find_made_finite(input, values); !fault.empty()) return fault;
+  }
+  return {};
 }
 
 struct Folding {
@@ -144,11 +162,11 @@ OperandFindings& OperandFindings::operator+=(const OperandFindings& other) {
 }
 
 Audit::Audit(Baseline baseline, const Recipe& recipe, std::optional<double> tolerance,
-             bool shares_amaxes)
+             Circumstances circumstances)
     : baseline_(baseline),
       recipe_(recipe),
       tolerance_(tolerance),
-      shares_amaxes_(shares_amaxes),
+      circumstances_(circumstances),
       keeps_samples_(baseline == Baseline::kUnquantised || folding_of(recipe, kInput) ||
                      folding_of(recipe, kWeight) || folding_of(recipe, kGradOutput)),
       samples_(std::make_unique<audit::Samples>()) {
@@ -167,9 +185,14 @@ void Audit::cast(const Context& context, const CastCall& call, const Work& work)
   const size_t role = call.options.role.value_or(kRoleCount);
   const std::string name = role == kRoleCount ? "an operand" : kOperandNames[role];
   Values input = fetch(context, call.input);
+  const bool may_overflow = circumstances_.scales_loss && role == kGradOutput;
+  const bool is_shared = circumstances_.shares_amaxes;
   if (const std::string fault = audit::find_non_finite(input); !fault.empty()) {
-    return fail(layer, name, fault);
+    if (!may_overflow) return fail(layer, name, fault);
+    return fail(layer, "the cast of " + name, find_lost_overflow(context, call, input));
   }
+  // Another rank's gradient overflowed.
+  if (may_overflow && is_shared && !std::ranges::all_of(bases, audit::all_finite)) return;
   fail(layer, "the cast of " + name,
        find_wrong_byproduct(context, call.options, input, amax_before));
 
@@ -178,8 +201,11 @@ void Audit::cast(const Context& context, const CastCall& call, const Work& work)
     const Quantized& out = transposed ? call.out_t : call.out;
     if (!out) continue;
     if (transposed) input = audit::transposed(context, input);
-    const Encoded actual = fetch(context, out);
-    const Values basis = sound_basis(input, call.spec, bases[transposed ? 1 : 0], shares_amaxes_);
+    Encoded actual = fetch(context, out);
+    const Values basis = sound_basis(input, call.spec, bases[transposed ? 1 : 0], is_shared);
+    // A cast that is skipped does not echo its given scales.
+    if (call.options.skip != nullptr && call.spec.scaling.rule == ScaleRule::kGiven)
+      actual.scales = basis;
     const Values values = audit::decoded(context, actual);
     std::string fault =
         audit::find_difference(actual, audit::reference_cast(context, input, call.spec, basis));
@@ -215,26 +241,17 @@ void Audit::matmul(const Context& context, const ProductCall& call, const Work& 
   if (call.options.accumulate) terms.addend = fetch(context, call.out);
   work();
 
-  const size_t layer = call.options.layer;
-  const std::string name = name_of(call.options.product);
   const Values out = fetch(context, call.out);
   terms.a = values_of(context, call.a);
   terms.b = values_of(context, call.b);
-  for (const auto& [part, values] :
-       {std::pair<const char*, const Values*>{"the first operand of ", &terms.a},
-        {"the second operand of ", &terms.b},
-        {"the bias of ", &terms.bias},
-        {"the addend of ", &terms.addend},
-        {"", &out}}) {
-    const std::string fault = audit::find_non_finite(*values);
-    if (!fault.empty()) return fail(layer, part + name, fault);
-  }
+  if (!vet_finiteness(context, call, terms, out)) return;
 
   const audit::Deviation deviation = audit::measure_product(context, terms, out);
   if (baseline_ == Baseline::kUnquantised || !tolerance_) {
     const double rounding = rounding_tolerance(context, call);
     if (exceeds_rounding(deviation, rounding, call.out.dtype)) {
-      fail(layer, name, describe(deviation, Baseline::kDecoded, rounding));
+      fail(call.options.layer, name_of(call.options.product),
+           describe(deviation, Baseline::kDecoded, rounding));
     }
   }
   if (baseline_ == Baseline::kDecoded) record(call.options, deviation);
@@ -247,8 +264,43 @@ void Audit::after_groups(const Context& context, const GroupedProduct& product,
                          std::span<const int32_t> ends) {
   if (!keeps_samples_ || !product.out || product.a.cols() == 0) return;
   const audit::Terms terms{values_of(context, product.a), values_of(context, product.b)};
-  record(product.options, audit::measure_cost(context, *samples_, product, ends, terms,
-                                              fetch(context, product.out)));
+  const Values out = fetch(context, product.out);
+  if (!audit::all_finite(out)) return;  // its group has answered for that
+  record(product.options, audit::measure_cost(context, *samples_, product, ends, terms, out));
+}
+
+// Whether the terms and the result are finite. If not, that is a fault or an overflow.
+bool Audit::vet_finiteness(const Context& context, const ProductCall& call,
+                           const audit::Terms& terms, const Values& out) {
+  const ProductOptions& options = call.options;
+  const std::string name = name_of(options.product);
+  const bool may_overflow =
+      circumstances_.scales_loss && options.product.value_or(Product::kOutput) != Product::kOutput;
+  // Transposed experts take dW as X^T dY.
+  const bool either_order = options.is_group && options.product == Product::kGradWeight;
+  bool is_given = false;
+  for (const auto& [part, values, is_gradient] :
+       {std::tuple<const char*, const Values*, bool>{"the first operand of ", &terms.a, true},
+        {"the second operand of ", &terms.b, either_order},
+        {"the bias of ", &terms.bias, false},
+        {"the addend of ", &terms.addend, true}}) {
+    const std::string fault = audit::find_non_finite(*values);
+    if (fault.empty()) continue;
+    is_given = true;
+    if (!may_overflow || !is_gradient) fail(options.layer, part + name, fault);
+  }
+
+  const std::string fault = audit::find_non_finite(out);
+  if (!is_given && fault.empty()) return true;
+  if (fault.empty() && out) {
+    fail(options.layer, name, "its result is finite, so it lost an overflow");
+  } else if (may_overflow && (is_given || audit::overflows(context, terms, out, call.out.dtype))) {
+    const std::scoped_lock lock(mutex_);
+    ++findings_[options.layer].products[index_of(options.product)].overflows;
+  } else {
+    fail(options.layer, name, fault);
+  }
+  return false;
 }
 
 void Audit::record(const ProductOptions& options, const audit::Deviation& deviation) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <numeric>
 #include <sstream>
 
@@ -79,6 +80,28 @@ std::string find_non_finite(const Values& values) {
   const int64_t index = found - values.data.begin();
   return at("element", index / values.cols, index % values.cols,
             std::isnan(*found) ? "NaN" : "infinite");
+}
+
+std::string find_made_finite(const Values& input, const Values& result) {
+  for (int64_t row = 0; row < input.rows; ++row) {
+    for (int64_t col = 0; col < input.cols; ++col) {
+      if (is_finite(input(row, col)) || !is_finite(result(row, col))) continue;
+      return at("element", row, col, result(row, col), ", so it lost an overflow");
+    }
+  }
+  return {};
+}
+
+bool all_finite(const Values& values) { return std::ranges::all_of(values.data, is_finite); }
+
+bool overflows(const Context& context, const Terms& terms, const Values& out, DType dtype) {
+  constexpr double kSlack = 0.99;  // for the sum's rounding, and bf16's largest value
+  const double limit = kSlack * (dtype == DType::kF16 ? 65504 : std::numeric_limits<float>::max());
+  const auto found = std::ranges::find_if_not(out.data, is_finite);
+  if (found == out.data.end()) return false;
+  const int64_t row = (found - out.data.begin()) / out.cols;
+  return std::ranges::any_of(reference_product(context, terms, {row}).data,
+                             [&](double value) { return std::abs(value) >= limit; });
 }
 
 std::string find_difference(const Encoded& actual, const Encoded& expected) {

@@ -10,8 +10,13 @@ namespace ottava::audit {
 
 /// Each returns the first fault that it finds, in words, or nothing.
 std::string find_non_finite(const Values& values);
+std::string find_made_finite(const Values& input, const Values& result);
 std::string find_difference(const Encoded& actual, const Encoded& expected);
 std::string find_wrong_sum(const Values& input, const Values& column_sums, DType dtype);
+
+bool all_finite(const Values& values);
+/// Whether the first row of `out` that is not finite has true values too large for `dtype`.
+bool overflows(const Context& context, const Terms& terms, const Values& out, DType dtype);
 
 /// The largest relative error of rounding to `dtype`, and its smallest value above zero.
 double roundoff(DType dtype);

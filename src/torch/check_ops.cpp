@@ -10,72 +10,51 @@
 namespace ottava::binding {
 namespace {
 
-constexpr int64_t kSomeLayer = -1;
-
-struct Site {
-  Audit audit;
-  // Cached and packed weights are cast by operators that know of no layer, or not at all. Python
-  // then shows each layer's weight itself, and those other casts are only checked.
-  bool shows_weights;
-};
-
 struct Registry {
   std::mutex mutex;
-  std::unordered_map<int64_t, std::shared_ptr<Site>> audits;
+  std::unordered_map<int64_t, std::shared_ptr<Audit>> audits;
   int64_t last = 0;
 };
 
 Registry registry;
 
-std::shared_ptr<Site> find(int64_t handle) {
+std::shared_ptr<Audit> find(int64_t handle) {
   const std::scoped_lock lock(registry.mutex);
   const auto found = registry.audits.find(handle);
   return found == registry.audits.end() ? nullptr : found->second;
 }
 
-std::shared_ptr<Site> existing(int64_t handle) {
-  std::shared_ptr<Site> site = find(handle);
-  require(site != nullptr, "there is no open audit ", handle);
-  return site;
-}
-
-// Looks its audit up at each call. An error in backward leaves it attached to one of autograd's
-// threads, where it must do nothing once that audit is closed.
+// Keeps its audit alive, which another thread may close while an operator runs.
 struct Relay final : Observer {
   void cast(const Context& context, const CastCall& call, const Work& work) override {
-    const std::shared_ptr<Site> site = find(handle);
-    if (!site) return work();
     CastCall named = call;
-    if (weight_of || (site->shows_weights && call.options.role == kWeight)) {
+    if (weight_of) {
       named.options.role = kWeight;
-      named.options.layer = static_cast<size_t>(weight_of.value_or(kSomeLayer));
+      named.options.layer = static_cast<size_t>(*weight_of);
     }
-    site->audit.cast(context, named, work);
+    audit->cast(context, named, work);
   }
 
   void matmul(const Context& context, const ProductCall& call, const Work& work) override {
-    const std::shared_ptr<Site> site = find(handle);
-    site ? site->audit.matmul(context, call, work) : work();
+    audit->matmul(context, call, work);
   }
 
   void after_groups(const Context& context, const GroupedProduct& product,
                     std::span<const int32_t> ends) override {
-    if (const std::shared_ptr<Site> site = find(handle))
-      site->audit.after_groups(context, product, ends);
+    audit->after_groups(context, product, ends);
   }
 
-  int64_t handle = 0;
+  std::shared_ptr<Audit> audit;
   std::optional<int64_t> weight_of;  // if set, every cast is of this layer's weight
 };
 
 int64_t open(const std::string& recipe, bool unquantised, std::optional<double> tolerance,
-             bool shares_amaxes, bool shows_weights) {
-  std::shared_ptr<Site> site(
-      new Site{Audit(unquantised ? Baseline::kUnquantised : Baseline::kDecoded,
-                     recipe.empty() ? Recipe{} : parse_recipe(recipe), tolerance, shares_amaxes),
-               shows_weights});
+             bool shares_amaxes, bool scales_loss) {
+  auto audit = std::make_shared<Audit>(unquantised ? Baseline::kUnquantised : Baseline::kDecoded,
+                                       recipe.empty() ? Recipe{} : parse_recipe(recipe), tolerance,
+                                       Circumstances{shares_amaxes, scales_loss});
   const std::scoped_lock lock(registry.mutex);
-  registry.audits[++registry.last] = std::move(site);
+  registry.audits[++registry.last] = std::move(audit);
   return registry.last;
 }
 
@@ -84,17 +63,18 @@ void close(int64_t handle) {
   registry.audits.erase(handle);
 }
 
-// Directs this thread's work to an audit, or for 0 to none. Returns where it went before.
-int64_t attach(int64_t handle, std::optional<int64_t> weight_of) {
+// Directs this thread's work to an audit, or for 0 to none.
+void attach(int64_t handle, std::optional<int64_t> weight_of) {
   thread_local Relay relay;
+  relay.audit = find(handle);
   relay.weight_of = weight_of;
-  TorchContext::thread_observer = find(handle) ? &relay : nullptr;
-  return std::exchange(relay.handle, handle);
+  TorchContext::thread_observer = relay.audit ? &relay : nullptr;
 }
 
 // No fault is no string, because torch 2.11 leaks each one that an operator returns.
 std::tuple<int64_t, std::optional<std::string>> take_fault(int64_t handle) {
-  const Fault fault = existing(handle)->audit.take_fault();
+  const std::shared_ptr<Audit> audit = find(handle);
+  const Fault fault = audit ? audit->take_fault() : Fault{};
   if (fault.text.empty()) return {};
   return {static_cast<int64_t>(fault.layer), fault.text};
 }
@@ -112,7 +92,9 @@ void write_object(std::ostream& out, const char* kind, const char* name, Fields 
 
 // A JSON list, with an object for each operand and product that was seen.
 std::string findings(int64_t handle, int64_t layer) {
-  const Findings all = existing(handle)->audit.findings()[static_cast<size_t>(layer)];
+  const std::shared_ptr<Audit> audit = find(handle);
+  require(audit != nullptr, "there is no open audit ", handle);
+  const Findings all = audit->findings()[static_cast<size_t>(layer)];
   const auto share = [](double part, double whole) { return whole == 0.0 ? 0.0 : part / whole; };
   std::ostringstream out;
   out.imbue(std::locale::classic());
@@ -134,10 +116,11 @@ std::string findings(int64_t handle, int64_t layer) {
   }
   for (size_t product = 0; product < all.products.size(); ++product) {
     const ProductFindings& found = all.products[product];
-    if (found.calls == 0) continue;
+    if (found.calls == 0 && found.overflows == 0) continue;
     write_object(out, "product", kProductNames[product],
                  {{"calls", found.calls},
                   {"partial_calls", found.partial_calls},
+                  {"overflows", found.overflows},
                   {"absolute_error", found.absolute_error},
                   {"relative_error", found.relative_error},
                   {"folding_error", found.folding_error}});
@@ -150,9 +133,9 @@ std::string findings(int64_t handle, int64_t layer) {
 STABLE_TORCH_LIBRARY_FRAGMENT(ottava, library) {
   library.def(
       "audit_open(str recipe, bool unquantised, float? tolerance, bool shares_amaxes, "
-      "bool shows_weights) -> int");
+      "bool scales_loss) -> int");
   library.def("audit_close(int audit) -> ()");
-  library.def("audit_attach(int audit, int? weight_of=None) -> int");
+  library.def("audit_attach(int audit, int? weight_of=None) -> ()");
   library.def("audit_take_fault(int audit) -> (int, str?)");
   library.def("audit_findings(int audit, int layer) -> str");
 }

@@ -32,9 +32,12 @@ def _values(rows: int, cols: int, device: torch.device, dtype: torch.dtype) -> T
 
 def _checked_pass(model: nn.Module, x: Tensor, *arguments: Tensor) -> tuple[Tensor, ...]:
     x = x.detach().requires_grad_()
-    with check(model):
+    with check(model) as checked:
         y = model(x, *arguments)
-        return y.detach(), *torch.autograd.grad(y, (x, *model.parameters()), y.detach().flip(0))
+        gradients = torch.autograd.grad(y, (x, *model.parameters()), y.detach().flip(0))
+    if len({row.product for row in checked.report().products}) < 3:
+        raise AssertionError("the check did not see all three products")
+    return y.detach(), *gradients
 
 
 def _layers(recipe: str, device: torch.device) -> None:

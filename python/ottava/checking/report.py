@@ -73,6 +73,8 @@ class ProductReport:
     calls: int
     partial_calls: int
     """Those in which an operand was cast elsewhere, so that its loss is not counted."""
+    overflows: int
+    """Further calls, in which a gradient overflowed under a GradScaler."""
     absolute_error: float
     relative_error: float
     folding_error: float
@@ -129,6 +131,8 @@ class Report:
             add(operand, operand.operand, "snr", "typical_snr", "underflow", "saturation")
         for product in self.products:
             add(product, product.product, "absolute_error", "relative_error")
+            if product.overflows:
+                add(product, product.product, "overflows")
         return scalars
 
     def plot(self, layers: int = 24) -> "Figure":
@@ -191,6 +195,8 @@ class Report:
             rest = [f"and {len(table) - len(shown)} more"] if len(shown) < len(table) else []
             if len(table) > 1:
                 lines += [title, *aligned(shown, number_columns(table)), *rest, ""]
+        if overflows := sum(row.overflows for row in self.products):
+            lines.append(f"Left out: {overflows:,} products that the loss scale made overflow.")
         return "\n".join([*lines, self.verdict()])
 
     def __repr__(self) -> str:

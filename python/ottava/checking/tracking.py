@@ -1,156 +1,127 @@
-"""Tells the core which module's work a thread is doing, in forward and in backward."""
+"""Steps in front of the operators while a check is open, and is gone afterwards.
 
+Eager code and compiled graphs call the same operator objects, on whichever thread, and the compiler
+neither traces nor guards on what those call. A kernel in the dispatcher would do as much, but
+cannot be removed while another thread is calling it.
+"""
+
+import inspect
 import threading
-import warnings
-from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack, suppress
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.autograd.function import BackwardCFunction
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
-from torch.utils._pytree import tree_leaves
+import torch.distributed as dist
 
 from ottava._ops import ops
+from ottava.checking.owners import Owner, Owners
 
-Output = TypeVar("Output")
+Stage = Literal["weight", "shard", "forward", "backward"]
+# Runs an operator's call for these layers. None stands for one outside the model.
+Runner = Callable[[Sequence[Owner | None], Stage, Callable[[], Any]], Any]
 
-_CLAIMED = "ottava.check"
-
-
-class Site(Protocol):
-    """Where one module's casts and products are reported."""
-
-    @property
-    def handle(self) -> int:
-        """Its audit in the core, or 0 once that is closed."""
-
-    def show_weights(self) -> None: ...
-
-    def raise_fault(self) -> None: ...
+HOOKS: tuple[object, ...] = ()  # a check sets no module hook
 
 
-SiteOf = Callable[[Sequence[nn.Module]], Site]
+class _Route(NamedTuple):
+    stage: Stage
+    clue: str  # the argument that tells the layer, or lists one for each layer
+    heir: str | int | None = None  # the argument or result by which a later call will tell it
 
 
-class _Calls(threading.local):
-    """The tracked modules that this thread is inside, each with the audit that it displaced."""
+_OPERATORS = {
+    "refresh_form": _Route("weight", "values", "form"),
+    "transpose_weight": _Route("weight", "codes", 0),
+    "pack_operand": _Route("weight", "codes", 0),
+    "cast_shard": _Route("shard", "values"),
+    "linear_forward": _Route("forward", "weight", 2),
+    "grouped_forward": _Route("forward", "weight", 2),
+    "fused_forward": _Route("forward", "weights", 2),
+    "linear_backward": _Route("backward", "amax"),
+    "grouped_backward": _Route("backward", "amax"),
+    "fused_backward": _Route("backward", "amaxes"),
+}
+# A pass of sequence parallelism is many operators, most without a clue. It is never compiled.
+_PASSES = {"forward": _Route("forward", "weight", "ctx"), "backward": _Route("backward", "ctx")}
 
-    def __init__(self) -> None:
-        self.stack: list[tuple[object, Site, int]] = []
-
-
-_calls = _Calls()
 _lock = threading.Lock()
-_sites: dict[int, SiteOf] = {}
-# The hooks are global, so that a model copied or saved under a check carries none of them.
+_checks: dict[Owners, Runner] = {}
 _installed = ExitStack()
+_thread = threading.local()
 
 
-def track(modules: Collection[nn.Module], site_of: SiteOf) -> None:
-    """Starts to direct each module's work to its site."""
+def track(owners: Owners, runner: Runner) -> None:
+    """Starts to hand the work of these layers to `runner`."""
     with _lock:
-        if any(id(module) in _sites for module in modules):
+        taken = {owner.layer for other in _checks for owner in other.all}
+        if any(owner.layer in taken for owner in owners.all):
             raise ValueError("this model, or a part of it, is already being checked")
-        if not _sites:
+        if not _checks:
             _install()
-        _sites.update(dict.fromkeys(map(id, modules), site_of))
+        _checks[owners] = runner
 
 
-def untrack(modules: Collection[nn.Module]) -> None:
+def untrack(owners: Owners) -> None:
     """Undoes `track`. After the last model, nothing is left that costs time."""
     with _lock:
-        for module in modules:
-            del _sites[id(module)]
-        if not _sites:
+        del _checks[owners]
+        if not _checks:
             _installed.close()
-    # KeyboardInterrupt skips the hook that leaves a module.
-    _calls.stack[:] = [call for call in _calls.stack if call[0] not in modules]
-
-
-def is_on() -> bool:
-    """Whether any model is being checked."""
-    return bool(_sites)
-
-
-def run_together(layers: Sequence[nn.Module], inputs: Any, run: Callable[[], Output]) -> Output:
-    """Calls `run`, whose operator does the work of these layers and numbers them in order."""
-    site_of = _sites.get(id(layers[0]))
-    if site_of is None:
-        return run()
-    output = None
-    try:
-        _push(run, site_of(layers), inputs)
-        output = run()
-    finally:
-        _leave(run, inputs, output)
-    return output
 
 
 def _install() -> None:
-    # Compiled code runs no hooks, so its layers would pass unseen.
-    _installed.enter_context(torch.compiler.set_stance("force_eager"))
-    # catch_warnings would also undo the filters that others set meanwhile.
-    warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")
-    _installed.callback(_drop_filter, warnings.filters[0])
-    _installed.enter_context(register_module_forward_pre_hook(_enter))
-    _installed.enter_context(register_module_forward_hook(_leave, always_call=True))
+    def intercept(holder: object, name: str, parameters: Sequence[str], route: _Route) -> None:
+        _installed.callback(setattr, holder, name, vars(holder)[name])
+        setattr(holder, name, _Interceptor(getattr(holder, name), parameters, route))
+
+    operators = dict(_OPERATORS)
+    if dist.is_available() and dist.is_initialized():
+        from ottava.distributed import gathered, sequence  # noqa: F401 (defines the next operator)
+
+        operators["gathered_values"] = _Route("weight", "handle", 0)
+        for function in (sequence.GatheredInput, sequence.ScatteredOutput):
+            for name, route in _PASSES.items():
+                parameters = list(inspect.signature(getattr(function, name)).parameters)
+                intercept(function, name, parameters, route)
+    for name, route in operators.items():
+        packet = getattr(ops, name)
+        parameters = [argument.name for argument in packet.default._schema.arguments]
+        for operator in (packet, packet.default):
+            intercept(operator, "_op", parameters, route)
 
 
-def _drop_filter(entry: object) -> None:
-    with suppress(ValueError):
-        warnings.filters.remove(entry)  # type: ignore[attr-defined]
+class _Interceptor:
+    def __init__(self, run: Callable[..., Any], parameters: Sequence[str], route: _Route) -> None:
+        self._run, self._parameters, self._route = run, parameters, route
+
+    def __hash__(self) -> int:
+        return hash(self._run)  # an operator's hash is that of what it calls
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call = partial(self._run, *args, **kwargs)
+        if getattr(_thread, "is_inside", False):
+            return call()
+        stage, clue, heir = self._route
+        arguments = dict(zip(self._parameters, args, strict=False)) | kwargs
+        for owners, runner in _checks.copy().items():
+            found = [owners.of(each) for each in _listed(arguments.get(clue))]
+            if not any(found):
+                continue
+            try:
+                _thread.is_inside = True
+                result = runner(found, stage, call)
+            finally:
+                _thread.is_inside = False
+            if heir is not None:
+                heirs = arguments[heir] if isinstance(heir, str) else _listed(result)[heir]
+                for each, owner in zip(_listed(heirs), found, strict=True):
+                    owners.bequeath(each, owner)
+            return result
+        return call()
 
 
-def _enter(module: nn.Module, inputs: Any) -> None:
-    site_of = _sites.get(id(module))
-    if site_of is not None:
-        _push(module, site_of([module]), inputs)
-
-
-def _push(caller: object, site: Site, inputs: Any) -> None:
-    _claim(inputs, _calls.stack[-1][1] if _calls.stack else None)
-    _calls.stack.append((caller, site, ops.audit_attach(site.handle)))
-    site.show_weights()
-
-
-def _leave(caller: object, _: Any, output: Any) -> None:
-    if not _calls.stack or _calls.stack[-1][0] is not caller:
-        return
-    _, site, displaced = _calls.stack.pop()
-    ops.audit_attach(displaced)
-    if output is not None:  # else an error is on its way, and would swallow ours
-        _claim(output, site)
-        site.raise_fault()
-
-
-HOOKS = (_enter, _leave)
-
-
-def _claim(values: Any, site: Site | None) -> None:
-    """Gives `site` the autograd nodes behind `values` that no other site has yet."""
-    nodes = [leaf.grad_fn for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
-    while nodes:
-        node: Any = nodes.pop()
-        if node is None or not node.next_functions or _CLAIMED in node.metadata:
-            continue
-        node.metadata[_CLAIMED] = True
-        nodes.extend(parent for parent, _ in node.next_functions)
-        if site is not None and isinstance(node, BackwardCFunction):
-            _follow_into_backward(node, site)
-
-
-def _follow_into_backward(node: Any, site: Site) -> None:
-    displaced = 0
-
-    def enter(_: Any) -> None:
-        nonlocal displaced
-        displaced = ops.audit_attach(site.handle)
-
-    def leave(*_: Any) -> None:
-        ops.audit_attach(displaced)
-        site.raise_fault()
-
-    node.register_prehook(enter)
-    node.register_hook(leave)
+def _listed(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, list | tuple) else [value]

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ottava._autograd import needs_autograd
 from ottava._ops import ops
-from ottava.checking import tracking
 from ottava.functional import output_dtype, refuse_double_backward
 from ottava.linear import Linear
 from ottava.recipe import resolved_text
@@ -146,9 +145,9 @@ class _LayersFunction(torch.autograd.Function):
             norm_weight,
             *kept_weights,
             *weights[sharing:],
-            *amaxes,
             *(outputs[:sharing] if activation else ()),
         )
+        ctx.amaxes = list(amaxes)  # out of saved-tensor hooks' reach, as in a single layer
         ctx.states = list(tensors[2 * count :])
         ctx.norm = epsilon, offset
         ctx.arguments = recipe, activation, input.shape[-1], input.dtype, input.requires_grad
@@ -174,9 +173,9 @@ class _LayersFunction(torch.autograd.Function):
             for form in ctx.gradients
         ]
         dx = _backward(
-            [*saved[2 * count :], *grad_outputs], input, norm_weight, *ctx.norm,
+            [*saved[count:], *grad_outputs], input, norm_weight, *ctx.norm,
             [data for data, _ in operands], [scales for _, scales in operands],
-            saved[count : 2 * count], ctx.states, *ctx.arguments,
+            ctx.amaxes, ctx.states, *ctx.arguments,
             gradients[:count], gradients[count:],
         )  # fmt: skip
         return (
@@ -196,14 +195,6 @@ def run_layers(
     the last one's output is returned.
     """
     x, normalized = (input.output, input) if isinstance(input, Normalized) else (input, None)
-    if not torch.compiler.is_compiling() and tracking.is_on():
-        return tracking.run_together(layers, x, lambda: _apply(x, normalized, layers, activation))
-    return _apply(x, normalized, layers, activation)
-
-
-def _apply(
-    x: Tensor, normalized: Normalized | None, layers: Sequence[Linear], activation: str | None
-) -> tuple[Tensor, ...]:
     recipe = layers[0].recipe
     text = resolved_text(recipe.text, x.device)
     tensors = [

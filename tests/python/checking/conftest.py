@@ -15,6 +15,9 @@ FAULTS = (
     "NaN product",
     "high amax",
     "low amax",
+    "infinite product",
+    "zero product",
+    "zero cast",
 )
 
 

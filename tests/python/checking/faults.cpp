@@ -16,7 +16,10 @@ enum Fault : int {
   kWrongProduct,
   kNanProduct,
   kHighAmax,
-  kLowAmax
+  kLowAmax,
+  kInfiniteProduct,
+  kZeroProduct,
+  kZeroCast
 };
 
 Fault planted = kNone;
@@ -24,11 +27,27 @@ int calls_to_spare = 0;
 
 bool strikes(Fault fault) { return planted == fault && calls_to_spare-- == 0; }
 
+void clear(const Matrix& matrix) {
+  for (int64_t row = 0; row < matrix.rows; ++row) {
+    for (int64_t col = 0; col < matrix.cols; ++col) {
+      if (matrix.dtype == DType::kByte) {
+        *matrix.at<uint8_t>(row, col) = 0;
+      } else {
+        matrix.store(row, col, 0);
+      }
+    }
+  }
+}
+
 void spoil(const CastJob& job) {
   const Quantized& out = job.column_major.out ? job.column_major.out : job.row_major.out;
   if (!out) return;
   if (strikes(kWrongScale)) out.scales.store(0, 0, 2 * out.scales.load(0, 0));
   if (strikes(kFlippedCode)) *out.codes.at<uint8_t>(out.codes.rows - 1, out.codes.cols - 1) ^= 1;
+  if (strikes(kZeroCast)) {
+    clear(out.codes);
+    clear(out.scales);
+  }
 }
 
 void spoil(const DenseProductJob& job) {
@@ -36,6 +55,8 @@ void spoil(const DenseProductJob& job) {
   const int64_t col = job.out.cols / 2;
   if (strikes(kWrongProduct)) job.out.store(row, col, job.out.load(row, col) + 100);
   if (strikes(kNanProduct)) job.out.store(row, col, std::numeric_limits<float>::quiet_NaN());
+  if (strikes(kInfiniteProduct)) job.out.store(row, col, std::numeric_limits<float>::infinity());
+  if (strikes(kZeroProduct)) clear(job.out);
 }
 
 void spoil(const fused::NormJob& job) {

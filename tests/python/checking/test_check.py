@@ -1,17 +1,19 @@
 import copy
 import pickle
 import threading
-import warnings
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import ottava
 from ottava.checking import CheckError, check
+from ottava.experts import GroupedLinear
+from ottava.fused import GatedMLP
 from reference import assert_identical
 
 PRODUCTS = ("output", "grad_input", "grad_weight")
@@ -92,14 +94,6 @@ def test_a_value_that_its_cast_rounds_to_infinity_is_named(device):
     x[1, 2] = torch.finfo(x.dtype).min
     with pytest.raises(CheckError, match=r"cast of input.*\(1, 2\) is infinite"), check(layer):
         layer(x)
-
-
-def test_an_overflowing_gradient_points_to_the_scaler(device):
-    layer = ottava.Linear(40, 24, device=device)
-    scaler = torch.amp.GradScaler(device.type)
-    forward = torch.autocast(device.type, torch.float16)(layer)
-    with pytest.raises(CheckError, match="grad_output.* infinite.*GradScaler"), check(layer):
-        scaler.scale(forward(torch.randn(3, 40, device=device)).float().sum()).backward()
 
 
 # The casts run in the order: up X, up W, down X, down W, down dY, down W, up dY, up W.
@@ -203,12 +197,47 @@ def test_two_threads_check_two_models_apart(device):
             assert counts == {20 + i}
 
 
-def test_a_model_that_is_already_compiled_is_checked():
-    model = torch.compile(network(), backend="aot_eager", fullgraph=True)
-    one_pass(model)
+def test_layers_keep_their_names_when_saved_tensors_are_copied(device):
+    model = network(device=device)
+    model.append(GatedMLP(24, 16, device=device)).append(GroupedLinear(1, 24, 8, device))
+    copying = torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone)
+    with check(model) as checked, copying:
+        x = torch.randn(9, 40, device=device, requires_grad=True)
+        model[-1](model[:-1](x), torch.tensor([9])).sum().backward()
+    assert list(calls(checked).values()) == [1] * 6 * 3
+
+
+def test_a_layer_is_found_however_it_is_called_and_wherever_its_weight_moves(device):
+    model = network(device=device)
+    x = torch.randn(9, 40, device=device)
+    with check(model) as checked:
+        model.up.forward(x)
+        model.bfloat16().up(x.bfloat16())
+        torch.func.functional_call(model.up, {"weight": model.up.weight * 2}, x.bfloat16())
+        prune.l1_unstructured(model.up, "weight", 0.5)(x.bfloat16())
+    assert calls(checked) == {("up", "output"): 4}
+
+
+def test_layers_with_one_weight_report_together(device):
+    model = nn.Sequential(*(ottava.Linear(8, 8, device=device) for _ in range(2)))
+    model[1].weight = model[0].weight
     with check(model) as checked:
         one_pass(model)
-    assert len(calls(checked)) == 6
+    assert calls(checked) == {("0 or 1", product): 2 for product in PRODUCTS}
+
+
+def test_a_layer_that_cannot_be_told_from_its_weight_is_named():
+    model = network()
+    nn.utils.parametrizations.weight_norm(model.down)
+    with pytest.warns(UserWarning, match="skips parametrised weights: down$"), check(model):
+        one_pass(model)
+
+
+def test_part_of_a_fused_block_can_be_checked(device):
+    block = GatedMLP(24, 16, device=device)
+    with check(block.up_proj) as checked:
+        one_pass(block)
+    assert all(calls(checked)["(root)", product] == 1 for product in PRODUCTS)
 
 
 def test_nothing_is_checked_outside_the_block_or_the_model(plant):
@@ -221,7 +250,15 @@ def test_nothing_is_checked_outside_the_block_or_the_model(plant):
     y.backward(torch.full_like(y, float("nan")))
     assert model(nan).isnan().all()
     assert calls(checked) == {("up", "output"): 1, ("down", "output"): 1}
-    assert not nn.modules.module._global_forward_hooks
+
+
+def test_operators_are_left_as_they_were_and_stay_usable_as_keys():
+    model, operator = network(), torch.ops.ottava.linear_forward.default
+    before, table = dict(vars(operator)), {operator: 1}
+    with check(model):
+        assert operator in table
+        one_pass(model)
+    assert vars(operator) == before
 
 
 def test_an_error_in_the_model_leaves_no_check_behind():
@@ -231,17 +268,6 @@ def test_an_error_in_the_model_leaves_no_check_behind():
     assert model(torch.full((3, 40), float("nan"))).isnan().all()
 
 
-def test_a_warning_filter_set_inside_the_block_stays():
-    model = network()
-    one_pass(torch.compile(model, backend="eager"))  # whatever torch imports sets its own first
-    before = list(warnings.filters)
-    with check(model):
-        warnings.filterwarnings("ignore", "mine")
-        one_pass(model)
-    assert warnings.filters[0][1].pattern == "mine"
-    assert warnings.filters[1:] == before
-
-
 def test_misuse_is_named():
     model = network()
     with pytest.raises(ValueError, match="against must be"):
@@ -249,6 +275,8 @@ def test_misuse_is_named():
     for tolerance in (-1, float("nan"), "0.1"):
         with pytest.raises(ValueError, match="tolerance must be"):
             check(model, tolerance=tolerance)
+    with pytest.raises(TypeError, match="scaler must be"):
+        check(model, scaler=True)
     with pytest.raises(ValueError, match="call ottava.convert"):
         check(nn.Linear(2, 2))
     with pytest.raises(ValueError, match="already being checked"), check(model), check(model.up):

@@ -25,8 +25,8 @@ def train(model, device, split):
     return [full(parameter).detach() for parameter in model.parameters()]
 
 
-def assert_checked_and_unchanged(make, device, split=True):
-    for recipe in ottava.RECIPES:
+def assert_checked_and_unchanged(make, device, split=True, recipes=ottava.RECIPES):
+    for recipe in recipes:
         torch.manual_seed(0)
         expected = train(make(recipe), device, split)
         torch.manual_seed(0)
@@ -39,6 +39,9 @@ def assert_checked_and_unchanged(make, device, split=True):
             ("2", "grad_input"),
         }
         assert all(row.relative_error < 0.2 for row in rows), checked.report()
+        assert {row.layer for row in checked.report().operands if row.operand == "weight"} == {
+            *"02"
+        }
 
 
 @pytest.mark.parametrize("weights", ["plain", "cached"])
@@ -50,6 +53,49 @@ def test_sharded_layers_are_checked(device, weights):
         return fully_shard(model, mesh=mesh_of(device))
 
     assert_checked_and_unchanged(make, device)
+
+
+@pytest.mark.parametrize("weights", ["plain", "cached"])
+@on_ranks(2)
+def test_compiled_sharded_layers_are_checked(device, weights):
+    def make(recipe):
+        model = ottava.convert(mlp(device, 128, 256, 128), recipe, weights=weights)
+        for i in (0, 2):
+            model[i] = torch.compile(model[i], backend="aot_eager", fullgraph=True)
+            fully_shard(model[i], mesh=mesh_of(device))
+        return fully_shard(model, mesh=mesh_of(device))
+
+    assert_checked_and_unchanged(make, device, recipes=["rowwise"])
+
+
+@on_ranks(2)
+def test_shards_that_need_no_new_cast_raise_no_alarm(device):
+    for recipe in ottava.RECIPES:
+        model = ottava.convert(mlp(device, 128, 256, 128), recipe, weights="cached")
+        fully_shard(model, mesh=mesh_of(device))
+        x, dy = batch(0, device, 256, 128)
+        with ottava.check(model) as checked:
+            for _ in range(2):
+                model(x).backward(dy)
+                model.reshard()
+        assert {row.calls for row in checked.report().products} == {2}
+
+
+@on_ranks(2)
+def test_an_overflow_on_one_rank_is_no_fault_of_the_other(device):
+    for recipe in ottava.RECIPES:
+        model = ottava.convert(mlp(device, 128, 256, 128), recipe)
+        plan = {
+            "0": ColwiseParallel(input_layouts=Shard(0)),
+            "2": RowwiseParallel(output_layouts=Shard(0)),
+        }
+        parallelize_module(model, mesh_of(device), plan)
+        x, dy = map(own, batch(0, device, 256, 128))
+        if dist.get_rank() == 1:
+            dy[3, 5] = torch.inf
+        with ottava.check(model, scaler=torch.amp.GradScaler(device.type)) as checked:
+            model(x).backward(dy)
+        assert any(row.overflows for row in checked.report().products)
 
 
 @pytest.mark.parametrize("by_tokens", [False, True])
