@@ -5,6 +5,7 @@ import threading
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 from numbers import Real
 from typing import Any
 
@@ -126,11 +127,16 @@ class Check:
 
 def _show_weight(store: Store, audit: int, index: int) -> None:
     """Casts a cached or packed weight again, so that the audit knows what its codes lose."""
-    values, cast = store.exact(), Cast.parse(store.layout.cast)
-    if store.mode == "packed":
-        cast = replace(cast, scale="pow2")
+    values, cast = store.exact(), store.layout.cast
     ops.audit_attach(audit, index)
-    ops.quantize(values, cast.text, False, True, True, None, None)
+    ops.quantize(
+        values, _as_packed(cast) if store.mode == "packed" else cast, False, True, True, None, None
+    )
+
+
+@cache  # torch 2.11 leaks the string that an operator returns for each new Cast
+def _as_packed(cast: str) -> str:
+    return replace(Cast.parse(cast), scale="pow2").text
 
 
 def check(

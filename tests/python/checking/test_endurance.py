@@ -66,6 +66,17 @@ def test_2000_steps_take_no_more_memory(setup, device):
     assert on_gpu <= 0
 
 
+def test_a_long_check_takes_no_more_memory(device):
+    run = Run("rowwise", "packed", None, device)
+    with ottava.check(run.model):
+        run.train(200)
+        before = memory_in_use(device)
+        run.train(1000)
+        heap, _, on_gpu = (memory_in_use(device) - before).tolist()
+    assert heap < 1000 * 32
+    assert on_gpu <= 0
+
+
 def test_threads_train_their_models_as_each_does_alone(device):
     alone, together = ([Run(*setup, device) for setup in (*SETUPS, SETUPS[0])] for _ in range(2))
     for run in alone:
