@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 
+#include "cpu/encode.h"
 #include "cpu/magnitude.h"
 #include "cpu/tile.h"
 #include "cpu/transpose.h"
@@ -131,7 +132,7 @@ void publish(const Tile& tile, const Quantized& out, const TileScales& scales) {
 }
 
 // Asking for the next tile piece by piece keeps memory busy during the arithmetic.
-constexpr int64_t kPiece = 256;
+constexpr int64_t kPiece = kLongestEncodedRun;
 
 OTTAVA_INLINE void prefetch_piece(const Matrix& part, int64_t row, int64_t col) {
   if (row >= part.rows || col >= part.cols) return;
@@ -161,8 +162,8 @@ void encode_tile(const Staged& staged, Block block, TileScales& scales, uint8_t*
       for (int64_t start = 0; start < tile.cols; start += kPiece) {
         prefetch_piece(next_input, row, start);
         prefetch_piece(next_codes, row, start);
-        const int64_t end = smaller(start + kPiece, tile.cols);
-        for (int64_t col = start; col < end; ++col) out[col] = encode<F>(line[col], by_column[col]);
+        encode_run<F>(line + start, by_column + start, out + start,
+                      smaller(kPiece, tile.cols - start));
       }
     }
   });

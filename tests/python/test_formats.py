@@ -136,6 +136,9 @@ for isa in ("portable", "avx2", "avx512"):
         q = ottava.quantize(x.to(dtype), format, block, both_layouts=True)
         for part in (q.codes, q.t().codes, q.scales, q.t().dequantize(dtype)):
             digest.update(part.view(torch.uint8).numpy().tobytes())
+    every_bf16 = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16)
+    for format in {FORMATS}:
+        digest.update(ottava.quantize(every_bf16, format, scale=1.0).codes.numpy().tobytes())
     print(digest.hexdigest(), flush=True)
     os._exit(0)
 """
