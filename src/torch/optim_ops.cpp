@@ -30,9 +30,19 @@ void* moments_data(const TorchContext& context, const Tensor& moments, optim::St
                    "the buffer of moments");
 }
 
-void make_contiguous(const TorchContext& context, Tensor& tensor, const char* name) {
-  checked_data(context, tensor, name);
-  if (!tensor.is_contiguous()) tensor = torch::stable::contiguous(tensor);
+bool is_contiguous(const Tensor& tensor) {
+  return tensor.layout() == torch::headeronly::Layout::Strided && tensor.is_contiguous();
+}
+
+Tensor contiguous_copy(const TorchContext& context, const Tensor& tensor, const char* name) {
+  checked_data(context, tensor, name);  // refuses what could not be copied
+  return torch::stable::contiguous(tensor);
+}
+
+optim::Dense dense_view(const TorchContext& context, const Tensor& tensor, int64_t count,
+                        const char* name) {
+  const Matrix row = flat_float_view(context, tensor, count, name);
+  return {row.data, row.dtype};
 }
 
 int64_t state_bytes_op(int64_t count, const std::string& states, bool amsgrad) {
@@ -80,9 +90,10 @@ void adamw_update_op(Tensors parameters, Tensors gradients, const Tensors& scale
   std::vector<optim::Update<optim::Dense>> updates;
   updates.reserve(slots.size());
   for (size_t i = 0; i < slots.size(); ++i) {
-    const Tensor original = parameters[i];
-    make_contiguous(context, parameters[i], "a parameter");
-    if (parameters[i].get() != original.get()) reordered.emplace_back(original, parameters[i]);
+    if (!is_contiguous(parameters[i])) {
+      reordered.emplace_back(parameters[i], contiguous_copy(context, parameters[i], "a parameter"));
+      parameters[i] = reordered.back().second;
+    }
     const int64_t count = slots[i].gradient.count;
     updates.push_back({dense_view(context, parameters[i], count, "a parameter"), slots[i]});
   }
@@ -119,7 +130,7 @@ void accumulate_gradient_op(const Tensor& data, const Tensor& scale, Tensor adde
                             bool overwrite) {
   const TorchContext context(data);
   const int64_t count = data.numel();
-  make_contiguous(context, addend, "the addend");
+  if (!is_contiguous(addend)) addend = contiguous_copy(context, addend, "the addend");
   optim::accumulate(
       context, {.data = static_cast<F16*>(flat_data(context, data, DType::kF16, count, "the sum")),
                 .scale = float_data(context, scale, 1, "the scale"),
@@ -131,12 +142,6 @@ void accumulate_gradient_op(const Tensor& data, const Tensor& scale, Tensor adde
 
 }  // namespace
 
-optim::Dense dense_view(const TorchContext& context, const Tensor& tensor, int64_t count,
-                        const char* name) {
-  const DType dtype = float_dtype(tensor.scalar_type(), name);
-  return {flat_data(context, tensor, dtype, count, name), dtype};
-}
-
 std::vector<optim::Gradient> gradient_views(const TorchContext& context, Tensors& gradients,
                                             const Tensors& scales) {
   require(scales.empty() || scales.size() == gradients.size(),
@@ -144,9 +149,10 @@ std::vector<optim::Gradient> gradient_views(const TorchContext& context, Tensors
   std::vector<optim::Gradient> views;
   views.reserve(gradients.size());
   for (size_t i = 0; i < gradients.size(); ++i) {
-    make_contiguous(context, gradients[i], "a gradient");
-    const int64_t count = gradients[i].numel();
-    views.push_back({dense_view(context, gradients[i], count, "a gradient"),
+    Tensor& gradient = gradients[i];
+    if (!is_contiguous(gradient)) gradient = contiguous_copy(context, gradient, "a gradient");
+    const int64_t count = gradient.numel();
+    views.push_back({dense_view(context, gradient, count, "a gradient"),
                      scales.empty() ? nullptr : float_data(context, scales[i], 1, "a scale"),
                      count});
   }

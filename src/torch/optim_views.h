@@ -8,10 +8,6 @@ namespace ottava::binding {
 
 using Tensors = std::vector<Tensor>;
 
-/// A contiguous fp32, bf16 or fp16 tensor of `count` elements.
-optim::Dense dense_view(const TorchContext& context, const Tensor& tensor, int64_t count,
-                        const char* name);
-
 /// `scales` is empty, or has one fp32 number for each gradient. A gradient that is not contiguous
 /// is replaced by a copy, so `gradients` must outlive the views.
 std::vector<optim::Gradient> gradient_views(const TorchContext& context, Tensors& gradients,

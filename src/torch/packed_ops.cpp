@@ -78,12 +78,17 @@ void update_op(const Tensors& codes, const Tensors& remainders, const std::vecto
           "each gradient needs its weight's codes, remainder, rows and columns");
   std::istringstream words(casts);
   std::vector<optim::Update<Packed>> updates;
+  updates.reserve(slots.size());
+  std::string parsed;  // neighbours nearly always have the same cast
+  CastSpec spec;
   for (size_t i = 0; i < slots.size(); ++i) {
     std::string text;
     words >> text;
-    updates.push_back({packed_view(context, codes[i], remainders[i], sides[2 * i], sides[2 * i + 1],
-                                   parse_cast(text)),
-                       slots[i]});
+    if (i == 0 || text != parsed) spec = parse_cast(text);
+    parsed = std::move(text);
+    updates.push_back(
+        {packed_view(context, codes[i], remainders[i], sides[2 * i], sides[2 * i + 1], spec),
+         slots[i]});
   }
   update(context, updates, settings);
 }

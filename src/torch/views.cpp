@@ -19,27 +19,41 @@ void require_shape(const Matrix& matrix, int64_t rows, int64_t cols, const char*
           cols, "), not (", matrix.rows, ", ", matrix.cols, ")");
 }
 
-void require_flat(const Tensor& tensor, int64_t count, const char* name) {
-  require(tensor.numel() == count, name, " must have ", count, " elements, not ", tensor.numel());
+void require_dense(const TorchContext& context, const Tensor& tensor, const char* name) {
+  context.require_here(tensor, name);
+  require(tensor.layout() == torch::headeronly::Layout::Strided, name, " must be dense");
+}
+
+// The data of a tensor that ends `span` elements after it begins.
+void* backed_data(const Tensor& tensor, int64_t span, int64_t element_size, const char* name) {
+  int64_t bytes = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor.get(), &bytes));
+  void* data = tensor.data_ptr();
+  require(data != nullptr && (tensor.storage_offset() + span) * element_size <= bytes, name,
+          " has no memory behind it");
+  return data;
+}
+
+// An optimizer step comes here five times for each parameter, so nothing is asked twice.
+void* contiguous_data(const TorchContext& context, const Tensor& tensor, int64_t count,
+                      int64_t element_size, const char* name) {
+  require_dense(context, tensor, name);
+  const int64_t found = tensor.numel();
+  require(found == count, name, " must have ", count, " elements, not ", found);
   require(tensor.is_contiguous(), name, " must be contiguous");
+  return count == 0 ? nullptr : backed_data(tensor, count, element_size, name);
 }
 
 }  // namespace
 
 void* checked_data(const TorchContext& context, const Tensor& tensor, const char* name) {
-  context.require_here(tensor, name);
-  require(tensor.layout() == torch::headeronly::Layout::Strided, name, " must be dense");
+  require_dense(context, tensor, name);
   if (tensor.numel() == 0) return nullptr;
   const auto sizes = tensor.sizes();
   const auto strides = tensor.strides();
-  int64_t last = tensor.storage_offset();
-  for (size_t axis = 0; axis < sizes.size(); ++axis) last += (sizes[axis] - 1) * strides[axis];
-  int64_t bytes = 0;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor.get(), &bytes));
-  void* data = tensor.data_ptr();
-  require(data != nullptr && last * static_cast<int64_t>(tensor.element_size()) < bytes, name,
-          " has no memory behind it");
-  return data;
+  int64_t span = 1;
+  for (size_t axis = 0; axis < sizes.size(); ++axis) span += (sizes[axis] - 1) * strides[axis];
+  return backed_data(tensor, span, static_cast<int64_t>(tensor.element_size()), name);
 }
 
 DType float_dtype(ScalarType type, const char* name) {
@@ -86,19 +100,23 @@ Matrix rows_view(const TorchContext& context, Tensor& tensor, const char* name) 
 
 void* flat_data(const TorchContext& context, const Tensor& tensor, DType dtype, int64_t count,
                 const char* name) {
-  void* data = checked_data(context, tensor, name);
   require(any_dtype(tensor, name) == dtype, name, " has the wrong dtype");
-  require_flat(tensor, count, name);
-  return data;
+  return contiguous_data(context, tensor, count, size_of(dtype), name);
+}
+
+Matrix flat_float_view(const TorchContext& context, const Tensor& tensor, int64_t count,
+                       const char* name) {
+  const DType dtype = float_dtype(tensor.scalar_type(), name);
+  return Matrix::dense(contiguous_data(context, tensor, count, size_of(dtype), name), dtype, 1,
+                       count);
 }
 
 void* sized_data(const TorchContext& context, const Tensor& tensor, ScalarType type, size_t bytes,
                  const char* name) {
-  void* data = checked_data(context, tensor, name);
   require(tensor.scalar_type() == type, name, " must have dtype ",
           torch::headeronly::toString(type));
-  require_flat(tensor, static_cast<int64_t>(bytes / tensor.element_size()), name);
-  return data;
+  const auto size = static_cast<int64_t>(tensor.element_size());
+  return contiguous_data(context, tensor, static_cast<int64_t>(bytes) / size, size, name);
 }
 
 Quantized quantized_view(const TorchContext& context, const Tensor& codes, const Tensor& scales,

@@ -36,6 +36,10 @@ Matrix rows_view(const TorchContext& context, Tensor& tensor, const char* name);
 void* flat_data(const TorchContext& context, const Tensor& tensor, DType dtype, int64_t count,
                 const char* name);
 
+/// A contiguous fp32, bf16 or fp16 tensor of `count` elements, as one row.
+Matrix flat_float_view(const TorchContext& context, const Tensor& tensor, int64_t count,
+                       const char* name);
+
 /// The data of a contiguous tensor of `type` that takes exactly `bytes`.
 void* sized_data(const TorchContext& context, const Tensor& tensor, ScalarType type, size_t bytes,
                  const char* name);

@@ -166,7 +166,7 @@ def ranks_of(optimizer: torch.optim.Optimizer) -> Ranks | None:
         inner._steps_a_partition = True
     if not isinstance(inner, AdamW):
         return None
-    ranks = inner._ranks = inner._ranks or Ranks()
+    ranks = inner.ranks = inner.ranks or Ranks()
     if inner is not optimizer and ranks.partition is None:
         _join_partition(optimizer, inner, ranks)
     return ranks
@@ -179,18 +179,17 @@ def _join_partition(outer: Any, inner: AdamW, ranks: Ranks) -> None:
     ranks.partition = outer.process_group
     # Each parameter is rounded as it would be without the partition.
     for identity, parameter in enumerate(parameters):
-        inner._slot(parameter).identity = identity
+        inner.identify(parameter, identity)
 
 
 def tie(optimizer: AdamW, ranks: Ranks, summed: Mapping[Tensor, dist.ProcessGroup]) -> None:
     """Makes the copies of each parameter count once in the norm, and be rounded alike."""
     pipeline = set(dist.get_process_group_ranks(ranks.stages)) if ranks.stages else set()
     for parameter, group in summed.items():
-        slot = optimizer._slot(parameter)
-        identity = reachable(torch.tensor(slot.identity, device="cpu"), group)
+        identity = reachable(torch.tensor(optimizer.identity_of(parameter), device="cpu"), group)
         dist.all_reduce(identity, dist.ReduceOp.MIN, group)
-        slot.identity = int(identity)
-        slot.norm_weight = 1 / max(1, len(pipeline & set(dist.get_process_group_ranks(group))))
+        copies = len(pipeline & set(dist.get_process_group_ranks(group)))
+        optimizer.identify(parameter, int(identity), max(1, copies))
     ranks.summed = dict(summed)
 
 

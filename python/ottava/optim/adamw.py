@@ -16,6 +16,7 @@ from ottava.optim.batch import Batch, Slot
 from ottava.optim.gradient import ScaledGradient
 from ottava.optim.options import Group
 from ottava.optim.skips import SkipCounter
+from ottava.optim.sorting import Order, Survey
 from ottava.optim.spent import CANNOT_ACCUMULATE, CANNOT_UNSCALE, SpentGradient
 
 if TYPE_CHECKING:
@@ -36,6 +37,9 @@ class AdamW(Optimizer):
         offload: keeps the moments of parameters that are on a GPU in pinned host memory.
         step_in_backward: updates each parameter as soon as its gradient is ready, and frees the
             gradient. Call `step()` after each backward pass all the same.
+
+    Attributes:
+        ranks: its place among the ranks of a distributed run, which ottava.distributed keeps.
     """
 
     _step_supports_amp_scaling = True
@@ -80,15 +84,16 @@ class AdamW(Optimizer):
 
     def _start(self, skipped_steps: int) -> None:
         self._slots: dict[int, Slot] = {}  # by id: hashing a tensor runs Python code
+        self._order: Order | None = None
         self._skips = SkipCounter(skipped_steps)
         self._verdict: Tensor | None = None
         # The parameters that this backward pass has updated, and their gradients' squared norms.
         self._stepped: dict[Tensor, Tensor] = {}
-        self._ranks: Ranks | None = None
+        self.ranks: Ranks | None = None
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             from ottava.distributed import optimizer
 
-            self._ranks = optimizer.Ranks()
+            self.ranks = optimizer.Ranks()
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -130,12 +135,25 @@ class AdamW(Optimizer):
             self._slots[id(parameter)] = Slot(identity=len(self._slots))
         return self._slots[id(parameter)]
 
+    def identity_of(self, parameter: Tensor) -> int:
+        """The number that seeds a parameter's rounding: at first, its position among them all."""
+        return self._slot(parameter).identity
+
+    def identify(self, parameter: Tensor, identity: int, copies: int = 1) -> None:
+        """For ottava.distributed: the same identity on each rank that steps this parameter.
+
+        `copies` is how many of the ranks that add up their norms hold it.
+        """
+        slot, self._order = self._slot(parameter), None
+        slot.identity, slot.norm_weight = identity, 1 / copies
+
     def _layout(self, parameter: Tensor, group: Group) -> state.Layout:
         return state.Layout(group["states"], bool(group["amsgrad"]), local_part(parameter).shape)
 
     def _adopt(self, parameter: Tensor, group: Group) -> Slot:
         """Brings the parameter's state, whoever put it there, to the group's form and place."""
         _check_dtype(parameter)
+        self._order = None
         slot, local = self._slot(parameter), local_part(parameter)
         found = self.state.get(parameter, {})
         if "moments" in found and found["moments"].is_meta:
@@ -149,12 +167,12 @@ class AdamW(Optimizer):
         # A frozen parameter takes no hook, so it comes here again with its first gradient.
         listens = _listens(group)
         settled = parameter.requires_grad or not listens
-        slot.checked_for = (_storage_options(group), local.device) if settled else ()
+        slot.checked_for = (options.storage_options(group), local.device) if settled else ()
         self.state[parameter] = dict(slot.state)
         if local.is_cuda:
             self._skips.counts(local.device)  # moves them now, which a CUDA graph could not
-        if self._ranks:
-            self._ranks.place(parameter, slot, self.state[parameter], layout.amsgrad)
+        if self.ranks:
+            self.ranks.place(parameter, slot, self.state[parameter], layout.amsgrad)
         index = next(i for i, each in enumerate(self.param_groups) if each is group)
         hooks.listen(parameter, self._on_gradient if listens else None, index)
         return slot
@@ -170,41 +188,31 @@ class AdamW(Optimizer):
 
     # The step
 
-    def _batches(self, group: Group, parameters: Iterable[Tensor]) -> list[Batch]:
-        # With thousands of small tensors, this loop is much of a step's time.
-        batches: dict[tuple[Any, ...], Batch] = {}
-        storage = _storage_options(group)
-        slots, states = self._slots, self.state
-        for parameter in parameters:
-            gradient = parameter.grad
-            if gradient is None:
-                continue
-            local, gradient, scale = local_part(parameter), local_part(gradient), None
-            if type(gradient) is ScaledGradient:
-                scale, gradient = gradient.scale, gradient.payload
-            device = local.device
-            slot, found = slots.get(id(parameter)), states[parameter]
-            if (
-                slot is None
-                or slot.checked_for != (storage, device)
-                or slot.state["moments"] is not found.get("moments")
-                or slot.state["step"] is not found.get("step")
-            ):
-                slot = self._adopt(parameter, group)
-            key = (device, slot.norm_weight, slot.share, scale is None, type(local))
-            batch = batches.get(key)
-            if batch is None:
-                batch = batches[key] = Batch(group, device, slot.norm_weight, slot.share)
-            batch.add(local, gradient, scale, slot)
-        return list(batches.values())
+    def _ready_slot(self, parameter: Tensor, group: Group) -> Slot:
+        slot, found = self._slots.get(id(parameter)), self.state[parameter]
+        if (
+            slot is None
+            or slot.checked_for != (options.storage_options(group), local_part(parameter).device)
+            or slot.state["moments"] is not found.get("moments")
+            or slot.state["step"] is not found.get("step")
+        ):
+            return self._adopt(parameter, group)
+        return slot
+
+    def _batches(self) -> list[Batch]:
+        survey = Survey([(group, group["params"]) for group in self.param_groups])
+        if self._order is None or not self._order.holds_for(survey, self.state):
+            self._order = None  # so that each replaced state is freed at once
+            self._order = Order(survey, self.state, self._ready_slot)
+        return [survey.filled(batch) for batch in self._order.batches]
 
     def _squared_norm(self, batches: list[Batch]) -> Tensor:
         """One fp64 number on the device, from which clipping and skipping follow."""
         first = next((p for group in self.param_groups for p in group["params"]), None)
         idle_device = "cpu" if first is None or first.is_meta else first.device
         device = batches[0].device if batches else idle_device
-        if self._ranks:
-            return self._ranks.squared_norm(batches, torch.device(device))
+        if self.ranks:
+            return self.ranks.squared_norm(batches, torch.device(device))
         total = torch.zeros((), dtype=torch.float64, device=device)
         for batch in batches:
             batch.add_squared_norm(total)
@@ -230,9 +238,9 @@ class AdamW(Optimizer):
         if with_scaler and self.param_groups[0]["step_in_backward"]:
             raise RuntimeError(CANNOT_UNSCALE)
         max_norm = options.shared_option(self.param_groups, "max_grad_norm")
-        if self._ranks:
-            self._ranks.finish_gradients(self.param_groups)
-        batches = [b for group in self.param_groups for b in self._batches(group, group["params"])]
+        if self.ranks:
+            self.ranks.finish_gradients(self.param_groups)
+        batches = self._batches()
         total = self._squared_norm(batches)
         if stepped:
             total += torch.stack([each.to(total.device) for each in stepped.values()]).sum()
@@ -244,7 +252,7 @@ class AdamW(Optimizer):
         )
         for batch in batches:
             batch.update(self._verdict)
-            if _listens(batch.group) and not batch.scales:  # no hook saw these gradients
+            if _listens(batch.group) and not batch.scaled:  # no hook saw these gradients
                 hooks.reattach(batch.group["params"])
         self._skips.report(with_scaler)
 
@@ -261,15 +269,16 @@ class AdamW(Optimizer):
             if gradient.requires_grad:
                 raise RuntimeError("grads='fp16' cannot keep the graph of create_graph=True")
             parameter.grad = ScaledGradient.encode(gradient)
-        elif group["grads"] == "fp16" and self._ranks:
-            self._ranks.hold_in_fp16(gradient)
+        elif group["grads"] == "fp16" and self.ranks:
+            self.ranks.hold_in_fp16(gradient)
 
     @torch.no_grad()
     def _step_in_backward(self, parameter: Tensor, gradient: Tensor, group: Group) -> None:
         options.check_step_in_backward(group)
         if parameter in self._stepped:
             raise RuntimeError(CANNOT_ACCUMULATE)
-        (batch,) = self._batches(group, [parameter])
+        survey = Survey([(group, [parameter])])
+        (batch,) = map(survey.filled, survey.sort(self._ready_slot))
         total = torch.zeros((), dtype=torch.float64, device=batch.device)
         batch.add_squared_norm(total)
         batch.update(ops.judge_step(total, None, math.inf, None, None))
@@ -283,8 +292,8 @@ class AdamW(Optimizer):
         self._wait_for_offloaded(self.state)
         saved = super().state_dict()
         saved["state"] = {key: dict(held) for key, held in saved["state"].items() if held}
-        if self._ranks:
-            self._ranks.make_portable(saved, self.param_groups)
+        if self.ranks:
+            self.ranks.make_portable(saved, self.param_groups)
         saved["param_groups"][0]["skipped_steps"] = self.skipped_steps
         return saved | {"version": state.VERSION, "state_count": len(saved["state"])}
 
@@ -317,8 +326,8 @@ class AdamW(Optimizer):
         try:
             groups = checkpoint.read_groups(state_dict, self.param_groups)
             states = checkpoint.read_states(state_dict, groups)
-            if self._ranks:
-                states = self._ranks.own_parts(states)
+            if self.ranks:
+                states = self.ranks.own_parts(states)
             skipped_steps = checkpoint.read_skipped_steps(state_dict)
             self._check_states(groups, states)
         except ValueError as error:
@@ -340,7 +349,7 @@ class AdamW(Optimizer):
                 try:
                     state.check(states[parameter], self._layout(parameter, group), device)
                 except ValueError as error:
-                    identity = self._slot(parameter).identity
+                    identity = self.identity_of(parameter)
                     raise ValueError(f"the state of parameter {identity}: {error}") from None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -356,12 +365,6 @@ class AdamW(Optimizer):
 
 def _listens(group: Group) -> bool:
     return group["grads"] is not None or bool(group["step_in_backward"])
-
-
-def _storage_options(group: Group) -> tuple[Any, ...]:
-    return tuple(
-        group[key] for key in ("states", "amsgrad", "offload", "grads", "step_in_backward")
-    )
 
 
 def _check_dtype(parameter: Tensor) -> None:

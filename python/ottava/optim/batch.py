@@ -1,5 +1,6 @@
 """Parameters sorted into the lists that one operator call takes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,26 +27,28 @@ class Slot:
     checked_for: tuple[Any, ...] = ()
 
 
+@dataclass(slots=True, eq=False)
 class Batch:
     """Parameters of one group and device, whose gradients are all scaled or all plain."""
 
-    def __init__(self, group: Group, device: torch.device, norm_weight: float, share: int) -> None:
-        self.group = group
-        self.device = device
-        self.norm_weight = norm_weight
-        self.share = share
-        self.parameters: list[Tensor] = []
-        self.gradients: list[Tensor] = []
-        self.scales: list[Tensor] = []
-        self.moments: list[Tensor] = []
-        self.steps: list[Tensor] = []
-        self.noise: list[int] = []
+    group: Group
+    device: torch.device
+    norm_weight: float
+    share: int
+    scaled: bool
+    is_settled: bool = True  # whether no slot has to be checked again in the next step
+    positions: list[int] = field(default_factory=list)  # among the surveyed parameters
+    moments: list[Tensor] = field(default_factory=list)
+    steps: list[Tensor] = field(default_factory=list)
+    noise: list[int] = field(default_factory=list)
+    # Each step fills these in anew.
+    parameters: Sequence[Tensor] = ()
+    gradients: Sequence[Tensor] = ()
+    scales: Sequence[Tensor] = ()
 
-    def add(self, parameter: Tensor, gradient: Tensor, scale: Tensor | None, slot: Slot) -> None:
-        self.parameters.append(parameter)
-        self.gradients.append(gradient)
-        if scale is not None:
-            self.scales.append(scale)
+    def add(self, position: int, slot: Slot) -> None:
+        self.is_settled &= bool(slot.checked_for)
+        self.positions.append(position)
         self.moments.append(slot.state["moments"])
         self.steps.append(slot.state["step"])
         self.noise += (slot.identity, slot.offset)

@@ -1,6 +1,7 @@
 """What a parameter group may ask for."""
 
 import math
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -12,6 +13,9 @@ STATES = ("fp8", "hif8", "mxfp8", "fp32")
 
 # How an optimizer runs, as opposed to what it has learned. Loading a checkpoint leaves these alone.
 OWN_OPTIONS = ("states", "grads", "max_grad_norm", "offload", "step_in_backward")
+
+# Those of a group that decide how its parameters' states and gradients are held.
+storage_options = itemgetter("states", "amsgrad", "offload", "grads", "step_in_backward")
 
 # torch.optim.AdamW's choices of implementation, at their defaults.
 TORCH_OPTIONS = {

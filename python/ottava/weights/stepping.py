@@ -25,22 +25,30 @@ def can_step(kind: type["Float8Weight"], weights: list[Any]) -> bool:
 
 def step(weights: list["Float8Weight"], *arguments: Any) -> None:
     """ops.adamw_update, in one call for each mode."""
-    cached = {i: w.store for i, w in enumerate(weights) if isinstance(w.store, Cached)}
-    packed = {i: w.store for i, w in enumerate(weights) if isinstance(w.store, Packed)}
-    if cached:
-        ops.adamw_update([weights[i].exact() for i in cached], *_select(list(cached), *arguments))
-        Cached.commit([(store, store.values) for store in cached.values()], arithmetic=True)
-    if packed:
-        stores = packed.values()
-        for store in stores:
-            store.need_remainder()
-        ops.adamw_update_packed(
-            [store.codes for store in stores],
-            [store.remainder for store in stores],
-            [side for store in stores for side in store.layout.sides(False)],
-            " ".join(store.layout.cast for store in stores),
-            *_select(list(packed), *arguments),
-        )
+    kinds = [type(weight.store) for weight in weights]
+    for kind, update in ((Cached, _step_cached), (Packed, _step_packed)):
+        chosen = [i for i, found in enumerate(kinds) if found is kind]
+        if chosen:
+            own = arguments if len(chosen) == len(weights) else _select(chosen, *arguments)
+            update([weights[i] for i in chosen], *own)
+
+
+def _step_cached(weights: list[Any], *arguments: Any) -> None:
+    ops.adamw_update([weight.exact() for weight in weights], *arguments)
+    Cached.commit([(weight.store, weight.store.values) for weight in weights], arithmetic=True)
+
+
+def _step_packed(weights: list[Any], *arguments: Any) -> None:
+    stores: list[Packed] = [weight.store for weight in weights]
+    for store in stores:
+        store.need_remainder()
+    ops.adamw_update_packed(
+        [store.codes for store in stores],
+        [store.remainder for store in stores],
+        [side for store in stores for side in store.layout.sides(False)],
+        " ".join([store.layout.cast for store in stores]),
+        *arguments,
+    )
 
 
 def _select(chosen: list[int], *arguments: Any) -> tuple[Any, ...]:
