@@ -51,11 +51,6 @@ def _(codes: Tensor, scales: Tensor, cast: str) -> Tensor:
     return codes.new_empty(operand_bytes(*matrix_shape(codes.shape), Cast.parse(cast)))
 
 
-@register_fake("ottava::unpack_operand")
-def _(buffer: Tensor, rows: int, cols: int, cast: str) -> tuple[Tensor, Tensor]:
-    return empty_quantized(buffer, rows, cols, Cast.parse(cast))
-
-
 @register_fake("ottava::linear_forward")
 def _(
     input: Tensor,

@@ -94,17 +94,6 @@ Tensor pack_operand(const Tensor& codes, const Tensor& scales, const std::string
   return buffer;
 }
 
-std::tuple<Tensor, Tensor> unpack_operand(const Tensor& buffer, int64_t rows, int64_t cols,
-                                          const std::string& text) {
-  const TorchContext context(buffer);
-  const CastSpec spec = parse_cast(text);
-  const Quantized from = buffer_view(context, buffer, rows, cols, spec, "the buffer");
-  Result out = make_result(context, rows, cols, spec, true);
-  if (!from.codes) torch::stable::zero_(out.scales);
-  repack(context, from, out.view);
-  return {out.codes, out.scales};
-}
-
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(ottava, library) {
@@ -116,8 +105,6 @@ STABLE_TORCH_LIBRARY_FRAGMENT(ottava, library) {
       "matmul(Tensor a, Tensor? a_scales, str a_cast, Tensor b_t, Tensor? b_scales, str b_cast, "
       "Tensor? bias, ScalarType dtype) -> Tensor");
   library.def("pack_operand(Tensor codes, Tensor scales, str cast) -> Tensor");
-  library.def(
-      "unpack_operand(Tensor buffer, SymInt rows, SymInt cols, str cast) -> (Tensor, Tensor)");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(ottava, CompositeExplicitAutograd, library) {
@@ -125,7 +112,6 @@ STABLE_TORCH_LIBRARY_IMPL(ottava, CompositeExplicitAutograd, library) {
   library.impl("dequantize", TORCH_BOX(&dequantize_op));
   library.impl("matmul", TORCH_BOX(&matmul_op));
   library.impl("pack_operand", TORCH_BOX(&pack_operand));
-  library.impl("unpack_operand", TORCH_BOX(&unpack_operand));
 }
 
 }  // namespace ottava::binding

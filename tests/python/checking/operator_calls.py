@@ -68,7 +68,7 @@ def _call_the_rest(device):
     ottava.matmul(q, q.t(), x[:, 0].contiguous())
     q.dequantize()
     ottava.quantize(x, scale=x.abs().max())
-    ops.unpack_operand(ops.pack_operand(q.codes, q.scales, cast), 40, 24, cast)
+    ops.pack_operand(q.codes, q.scales, cast)
     ops.decode_moments(ops.encode_moments(x[:2].clone(), "fp8"), 24, "fp8", False)
 
     scales = torch.zeros_like(q.scales)

@@ -203,6 +203,25 @@ def test_one_rank(device):
         assert_same_pass(model, single, torch.randn(5, 40, device=device))
 
 
+def codes_and_scales(buffer, rows, cols, block):
+    """Reads the operand layout: codes padded to 16 each way, and then their scales."""
+
+    def grid(*sizes):
+        pairs = zip(sizes, block or (-1, -1), strict=True)
+        return [1 if side == -1 else -(-size // side) for size, side in pairs]
+
+    height, width = rows + -rows % 16, cols + -cols % 16
+    codes = buffer[: height * width].view(height, width)
+    scales = buffer[height * width :].view(
+        torch.float8_e8m0fnu if block == (1, 32) else torch.float
+    )
+    padded_down = grid(height, width)[0]
+    by_column = block and block[0] == 1
+    scales = scales.view(-1, padded_down).t() if by_column else scales.view(padded_down, -1)
+    down, across = grid(rows, cols)
+    return codes[:rows, :cols], scales[:down, :across]
+
+
 class Stacked(Float8Layer):
     """Weights of any shape, whose leading axes are rows, and which may be stored transposed."""
 
@@ -222,7 +241,7 @@ class Stacked(Float8Layer):
                 continue
             if scales is None:
                 sides = self.weight.shape[-1], self.weight.shape[:-1].numel()
-                data, scales = torch.ops.ottava.unpack_operand(data, *sides, cast.text)
+                data, scales = codes_and_scales(data, *sides, cast.block)
             results.append(ottava.Float8Tensor(data, scales, block=cast.block))
         return [result.dequantize() for result in results]
 
