@@ -127,12 +127,9 @@ class Recipe:
             + f" high_precision_weight_grad={self.high_precision_weight_grad:d}"
             + f" exact={self.exact:d}"
         )
-        derived = {
-            "text": ops.check_recipe(text),
-            "is_delayed": any(cast and cast.scale == "delayed" for cast in casts),
-            "saves_fp8_input": self.input is not None and not self.high_precision_weight_grad,
-        }
-        vars(self).update(derived)
+        text = ops.check_recipe(text)
+        is_delayed, saves_fp8_input = ops.recipe_traits(text)
+        vars(self).update(text=text, is_delayed=is_delayed, saves_fp8_input=saves_fp8_input)
 
     @staticmethod
     @cache

@@ -76,7 +76,7 @@ class Float8Tensor:
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The values, as an ordinary tensor."""
-        values: Tensor = ops.dequantize(*self._operand(), dtype)
+        values: Tensor = ops.dequantize(*as_operand(self), dtype)
         return values.view(self.shape)
 
     def as_float8(self) -> Tensor:
@@ -90,7 +90,7 @@ class Float8Tensor:
         if isinstance(device, torch.dtype):
             raise TypeError(f"to() takes a device; use .dequantize({device})")
         device = torch.device(device)
-        moved = self._like(self.codes.to(device), self.scales.to(device), self._block)
+        moved = sibling(self, self.codes.to(device), self.scales.to(device), self._block)
         if self._transposed:
             codes, scales, block = self._transposed
             moved._transposed = codes.to(device), scales.to(device), block
@@ -101,8 +101,8 @@ class Float8Tensor:
         if self.ndim != 2:
             raise ValueError(f"t() needs a matrix, not a tensor of shape {tuple(self.shape)}")
         if self._transposed is None:
-            return self._like(self.codes.t(), self.scales.t(), (self._block[1], self._block[0]))
-        other = self._like(*self._transposed)
+            return sibling(self, self.codes.t(), self.scales.t(), (self._block[1], self._block[0]))
+        other = sibling(self, *self._transposed)
         other._transposed = self.codes, self.scales, self._block
         return other
 
@@ -118,7 +118,7 @@ class Float8Tensor:
                 f"blocks of {self._block} allow no transpose of shape {tuple(self.shape)}; "
                 "reshape it to a matrix first"
             )
-        return self._like(codes, self.scales, WHOLE)
+        return sibling(self, codes, self.scales, WHOLE)
 
     def view(self, *shape: int | Sequence[int]) -> "Float8Tensor":
         """As Tensor.view, where every element keeps its block."""
@@ -131,27 +131,18 @@ class Float8Tensor:
     def _reshaped(self, codes: Tensor) -> "Float8Tensor":
         old, new = matrix_shape(self.shape), matrix_shape(codes.shape)
         if old == new:
-            same = self._like(codes, self.scales, self._block)
+            same = sibling(self, codes, self.scales, self._block)
             same._transposed = self._transposed
             return same
         if self._block == WHOLE:
-            return self._like(codes, self.scales, WHOLE)
+            return sibling(self, codes, self.scales, WHOLE)
         height, run = self._block[0], old[1] if self._block[1] == -1 else self._block[1]
         if height != 1 or run == 0 or old[1] % run or new[1] % run:
             raise ValueError(
                 f"shape {tuple(codes.shape)} would split the {self._block} blocks of shape "
                 f"{tuple(self.shape)}; dequantize it, or quantize after reshaping"
             )
-        return self._like(codes, self.scales.reshape(new[0], new[1] // run), (1, run))
-
-    def _like(self, codes: Tensor, scales: Tensor, block: Block) -> "Float8Tensor":
-        other = Float8Tensor(codes, scales, self.format, block)
-        other._rule = self._rule
-        return other
-
-    def _operand(self) -> tuple[Tensor, Tensor, str]:
-        codes = self.codes.reshape(matrix_shape(self.shape))
-        return codes, self.scales, cast_text(self.format, self._block, self._rule)
+        return sibling(self, codes, self.scales.reshape(new[0], new[1] // run), (1, run))
 
     def __matmul__(self, other: "Float8Tensor | Tensor") -> Tensor:
         return matmul(self, other)
@@ -185,6 +176,21 @@ class Float8Tensor:
 
 
 torch.serialization.add_safe_globals([Float8Tensor])
+
+
+def sibling(like: Float8Tensor, codes: Tensor, scales: Tensor, block: Block) -> Float8Tensor:
+    """Other codes and scales, of the same format and from the same scale rule."""
+    other = Float8Tensor(codes, scales, like.format, block)
+    other._rule = like._rule
+    return other
+
+
+def as_operand(x: Float8Tensor | Tensor) -> tuple[Tensor, Tensor | None, str]:
+    """The matrix, its scales and its cast, as the operators take them."""
+    if isinstance(x, Tensor):
+        return x.reshape(matrix_shape(x.shape)), None, ""
+    codes = x.codes.reshape(matrix_shape(x.shape))
+    return codes, x.scales, cast_text(x.format, x._block, x._rule)
 
 
 def quantize(
@@ -263,11 +269,5 @@ def matmul(
             raise ValueError("matmul has no gradient: detach its arguments, or use ottava.Linear")
     if a.ndim == 0 or b.ndim != 2 or a.shape[-1] != b.shape[0]:
         raise ValueError(f"cannot multiply shapes {tuple(a.shape)} and {tuple(b.shape)}")
-    product: Tensor = ops.matmul(*_operand(a), *_operand(b.t()), bias, dtype)
+    product: Tensor = ops.matmul(*as_operand(a), *as_operand(b.t()), bias, dtype)
     return product.view(*a.shape[:-1], b.shape[1])
-
-
-def _operand(operand: Float8Tensor | Tensor) -> tuple[Tensor, Tensor | None, str]:
-    if isinstance(operand, Float8Tensor):
-        return operand._operand()
-    return operand.reshape(matrix_shape(operand.shape)), None, ""

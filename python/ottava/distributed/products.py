@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from ottava._autograd import wants_derivative
 from ottava.distributed.collectives import Exchange, as_group
 from ottava.distributed.operand import Operand, multiply
-from ottava.tensor import Float8Tensor, quantize
+from ottava.tensor import Float8Tensor, as_operand, quantize, sibling
 
 
 class Gather(Exchange):
@@ -104,7 +104,7 @@ def all_gather_matmul(
     """
     group = as_group(group)
     a, b = _checked(a, b, bias, dtype)
-    local = Operand(*a._operand())
+    local = _operand(a)
     rows, (height, width) = len(local.data), local.block
     if height != -1 and rows % height:
         raise ValueError(f"blocks of {height} rows cannot be joined after {rows} rows")
@@ -113,13 +113,13 @@ def all_gather_matmul(
     product = torch.empty(
         gather.size * a.shape[0], *a.shape[1:-1], b.shape[1], dtype=dtype, device=a.device
     )
-    gather.multiply(product.unflatten(0, (gather.size, a.shape[0])), _transposed(b), bias)
+    gather.multiply(product.unflatten(0, (gather.size, a.shape[0])), _operand(b.t()), bias)
     assert gather.scales is not None
     codes = gather.data.view(*product.shape[:-1], a.shape[-1])
     if rows == 0:
-        return product, a._like(codes, a.scales, local.block)
+        return product, sibling(a, codes, a.scales, local.block)
     block = rows if height == -1 else height, width
-    return product, a._like(codes, gather.scales.flatten(0, 1), block)
+    return product, sibling(a, codes, gather.scales.flatten(0, 1), block)
 
 
 def matmul_reduce_scatter(
@@ -144,18 +144,18 @@ def matmul_reduce_scatter(
     a, b = _checked(a, b, bias, dtype)
     if a.shape[0] % group.size():
         raise ValueError(f"{group.size()} ranks cannot share a first axis of {a.shape[0]} evenly")
-    whole = Operand(*a._operand())
+    whole = _operand(a)
     rows, height = len(whole.data) // group.size(), whole.block[0]
     if height != -1 and rows % height:
         raise ValueError(f"blocks of {height} rows cannot be split after {rows} rows")
 
     chunks = [whole.rows(rank * rows, rows) for rank in range(group.size())]
     shape = a.shape[0] // group.size(), *a.shape[1:-1], b.shape[1]
-    return Scatter(chunks, _transposed(b), bias, group, shape, dtype).result()
+    return Scatter(chunks, _operand(b.t()), bias, group, shape, dtype).result()
 
 
-def _transposed(b: Float8Tensor) -> Operand:
-    return Operand(*b.t()._operand())
+def _operand(x: Float8Tensor) -> Operand:
+    return Operand(*as_operand(x))
 
 
 def _checked(
@@ -171,7 +171,7 @@ def _checked(
     a, b = (x if isinstance(x, Float8Tensor) else quantize(x) for x in (a, b))
     if a.ndim < 2 or b.ndim != 2 or a.shape[-1] != b.shape[0]:
         raise ValueError(f"cannot multiply shapes {tuple(a.shape)} and {tuple(b.shape)}")
-    no_rows = Operand(*a._operand()).rows(0, 0)
+    no_rows = _operand(a).rows(0, 0)
     out = torch.empty(0, b.shape[1], dtype=dtype, device=a.device)
-    multiply(out, no_rows, _transposed(b), bias, precision=dtype)
+    multiply(out, no_rows, _operand(b.t()), bias, precision=dtype)
     return a, b

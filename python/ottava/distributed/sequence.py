@@ -74,6 +74,10 @@ class Plan:
         step = math.lcm(*(side for cast in casts for side in as_block(cast.block)))
         return round_up(self.rows, step)
 
+    def _has_fp8_transpose(self, role: int) -> bool:
+        """Of an operand that is cast. Only dW takes the transposes of X and dY."""
+        return role == WEIGHT or not self.recipe.high_precision_weight_grad
+
     def cast(
         self, matrix: Tensor, role: int, direct: bool, transposed: bool, sum_rows: bool = False,
         bases: tuple[Tensor | None, Tensor | None] = (None, None),
@@ -82,15 +86,15 @@ class Plan:
         if cast is None:
             row_sum = matrix.sum(0, dtype=torch.float32) if sum_rows else None
             return Layouts(Operand(matrix), Operand(matrix.t()), None, row_sum)
-        unquantised = role != WEIGHT and self.recipe.high_precision_weight_grad
+        in_fp8 = self._has_fp8_transpose(role)
         codes, scales, codes_t, scales_t, amax, row_sum = ops.cast_operand(
-            matrix, self.recipe.text, role, self.state, direct, transposed and not unquantised,
+            matrix, self.recipe.text, role, self.state, direct, transposed and in_fp8,
             sum_rows, *bases,
         )  # fmt: skip
         return Layouts(
             Operand(codes, scales, cast.text),
-            Operand(matrix.t()) if unquantised else Operand(codes_t, scales_t, cast.text),
-            amax if cast.scale == "delayed" else None,
+            Operand(codes_t, scales_t, cast.text) if in_fp8 else Operand(matrix.t()),
+            amax if len(amax) else None,
             row_sum,
         )
 
@@ -101,7 +105,7 @@ class Plan:
         matrix = tensor.reshape(self.rows, tensor.shape[-1])
         cast = cast_of(self.recipe, role)
         block = as_block(cast.block) if cast else None
-        in_fp8 = transposed and not self.recipe.high_precision_weight_grad
+        in_fp8 = transposed and self._has_fp8_transpose(role)
         if block is None or block[1] != -1 or not (in_fp8 or block == WHOLE):
             return self.cast(matrix, role, True, transposed, sum_rows)
         basis, basis_t = ops.operand_bases(matrix, self.recipe.text, role, self.state)
@@ -206,6 +210,13 @@ def _save(ctx: Any, plan: Plan, x: Layouts, weight: Tensor, weight_amax: Tensor 
     ctx.weight_shape, ctx.weight_dtype = weight.shape, weight.dtype
 
 
+def _restore(ctx: Any) -> tuple[Plan, Operand, Tensor, list[Tensor | None]]:
+    """What `_save` kept: the plan, the transpose of X, the weight, and the amaxes of both."""
+    refuse_double_backward()
+    x_t, x_scales, weight, *amaxes = ctx.saved_tensors
+    return ctx.plan, Operand(x_t, x_scales, ctx.input_cast), weight, amaxes
+
+
 def _weight_grad(ctx: Any, dy_t: Operand, x_t: Operand) -> Tensor:
     out = x_t.data.new_empty(ctx.weight_shape, dtype=ctx.weight_dtype)
     return multiply(out, dy_t, x_t, precision=ctx.plan.dtype, product=GRAD_WEIGHT)
@@ -233,13 +244,11 @@ class GatheredInput(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward()
-        plan: Plan = ctx.plan
+        plan, x_t, weight, amaxes = _restore(ctx)
         wants_dx, wants_dw, wants_db = ctx.needs_input_grad[:3]
-        x_t, x_scales, weight, *amaxes = ctx.saved_tensors
         inputs = scatter = dw = None
         if wants_dw:
-            inputs = _TransposedGather(plan, Operand(x_t, x_scales, ctx.input_cast))
+            inputs = _TransposedGather(plan, x_t)
         dy = plan.cast_all_tokens(grad_output, GRAD_OUTPUT, wants_dx, wants_dw, wants_db)
         plan.record(*amaxes, dy.amax)
         if wants_dx:
@@ -265,10 +274,8 @@ class ScatteredOutput(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward()
-        plan: Plan = ctx.plan
+        plan, x_t, weight, amaxes = _restore(ctx)
         wants_dx, wants_dw, wants_db = ctx.needs_input_grad[:3]
-        x_t, x_scales, weight, *amaxes = ctx.saved_tensors
         dy = plan.cast_own_tokens(grad_output, GRAD_OUTPUT, wants_dw, wants_db)
         plan.record(*amaxes, dy.amax)
         gather = plan.gather(dy.direct) if wants_dx else None
@@ -278,7 +285,7 @@ class ScatteredOutput(torch.autograd.Function):
             w_t, _ = plan.weight(weight, True)
             dx = plan.gathered_product(gather, w_t, None, weight.shape[1], GRAD_INPUT)
         if gradients:
-            dw = _weight_grad(ctx, gradients.result(), Operand(x_t, x_scales, ctx.input_cast))
+            dw = _weight_grad(ctx, gradients.result(), x_t)
         if wants_db:
             dist.all_reduce(dy.row_sum, group=plan.group)
         return dx, dw, dy.row_sum if wants_db else None, None, None
