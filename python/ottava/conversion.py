@@ -8,13 +8,13 @@ from torch import nn
 
 from ottava import delayed
 from ottava._checks import require_module
-from ottava.forwards import change_class
+from ottava.classes import change_class, derive, original_class
 from ottava.fused import fuse
+from ottava.holding import check_weights, hold_weights
 from ottava.layer import Float8Layer
 from ottava.linear import Linear
 from ottava.recipe import DEFAULT_RECIPE, Recipe, as_recipe
 from ottava.selection import EXCLUDED, Filter, fp8_base, select
-from ottava.weights.models import check_weights, hold_weights
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -71,7 +71,7 @@ def _to_fp8(layer: Any, recipe: Recipe) -> None:
 
 def _to_high_precision(layer: Any, reason: str) -> None:
     if isinstance(layer, Float8Layer):
-        original = nn.Linear if type(layer) is Linear else vars(type(layer)).get("_original")
+        original = nn.Linear if type(layer) is Linear else original_class(layer)
         if original is None:
             return  # FP8 is this class's own meaning
         change_class(layer, original)
@@ -82,17 +82,11 @@ def _to_high_precision(layer: Any, reason: str) -> None:
 
 @cache
 def _fp8_class(original: type[nn.Module]) -> type[Float8Layer]:
-    """A class that keeps the original's name and methods, and is still its subclass."""
     if original is nn.Linear:
         return Linear
-
-    def reduce(layer: Any, protocol: int) -> tuple[Any, ...]:
-        return _blank_layer, (original,), layer.__getstate__()
-
-    members = {"_original": original, "__reduce_ex__": reduce}
     base: Any = fp8_base(original)
     bases = (original, Linear) if base is Linear else (base, original)
-    return type(original.__name__, bases, members)
+    return derive(original, bases, _blank_layer)
 
 
 def _blank_layer(original: type) -> Float8Layer:

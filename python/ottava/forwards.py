@@ -5,12 +5,12 @@ from torch import nn
 
 def has_own_forward(module: nn.Module) -> bool:
     """Whether this module's `forward` was replaced. A removed device hook leaves its class's."""
-    return "forward" in module.__dict__ and not _is_class_forward(module, "forward")
+    return "forward" in module.__dict__ and not is_class_forward(module, "forward")
 
 
 def has_device_hook(layer: nn.Module) -> bool:
     """Whether the layer's `forward` is only the wrapper with which a `device_map` moves inputs."""
-    return _offloads(layer) is False and _is_class_forward(layer, "_old_forward")
+    return _offloads(layer) is False and is_class_forward(layer, "_old_forward")
 
 
 def is_offloaded(layer: nn.Module) -> bool:
@@ -22,14 +22,8 @@ def _offloads(layer: nn.Module) -> bool | None:
     return getattr(vars(layer).get("_hf_hook"), "offload", None)
 
 
-def _is_class_forward(module: nn.Module, name: str) -> bool:
+def is_class_forward(module: nn.Module, name: str) -> bool:
+    """Whether the module's own attribute of this name is its class's `forward`, bound to it."""
     method = module.__dict__.get(name)
     is_own = getattr(method, "__self__", None) is module
     return is_own and getattr(method, "__func__", None) is type(module).forward
-
-
-def change_class(layer: nn.Module, new_class: type[nn.Module]) -> None:
-    """Changes a layer's class, and with it the method that a device hook holds or left behind."""
-    bound = [name for name in ("forward", "_old_forward") if _is_class_forward(layer, name)]
-    layer.__class__ = new_class
-    vars(layer).update(dict.fromkeys(bound, new_class.forward.__get__(layer)))

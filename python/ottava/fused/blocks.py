@@ -5,7 +5,8 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from ottava.forwards import change_class, has_device_hook, has_own_forward
+from ottava.classes import change_class, derive, original_class
+from ottava.forwards import has_device_hook, has_own_forward
 from ottava.fused.known import kind_of
 from ottava.fused.modules import GatedMLP, Projections
 from ottava.fused.rewiring import HALVES, group_of, rewired
@@ -13,13 +14,11 @@ from ottava.linear import Linear
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_ORIGINAL = "_unfused_class"
-
 
 def fuse(model: Model) -> Model:
     """Fuses each known block that has an FP8 layer, and returns the model. `convert` does this."""
     for block in _modules(model):
-        original = vars(type(block)).get(_ORIGINAL, type(block))
+        original: type = original_class(block) or type(block)
         if kind_of(original) in HALVES:
             has_fp8 = any(isinstance(layer, Linear) for layer in block.modules())
             change_class(block, _fused_class(original) if has_fp8 else original)
@@ -28,12 +27,12 @@ def fuse(model: Model) -> Model:
 
 def unfuse(model: Model) -> Model:
     """Undoes `fuse`, so that each FP8 layer runs on its own, and returns the model."""
-    blocks = [block for block in _modules(model) if hasattr(type(block), _ORIGINAL)]
+    blocks = {block: found for block in _modules(model) if (found := _unfused_class(block))}
     for block in blocks:
-        if _ORIGINAL not in vars(type(block)):
+        if original_class(block) is None:
             raise ValueError(f"call unfuse before wrapping blocks, as in {type(block).__name__}")
-    for block in blocks:
-        change_class(block, vars(type(block))[_ORIGINAL])
+    for block, original in blocks.items():
+        change_class(block, original)
     return model
 
 
@@ -43,10 +42,10 @@ def fusion_notes(model: nn.Module) -> dict[nn.Module, str]:
     for module in _modules(model):
         if isinstance(module, GatedMLP | Projections):
             groups.append(module.group())
-        elif hasattr(type(module), _ORIGINAL) and (
+        elif (original := _unfused_class(module)) and (
             not has_own_forward(module) or has_device_hook(module)
         ):
-            halves = HALVES.get(kind_of(getattr(type(module), _ORIGINAL)), ())
+            halves = HALVES.get(kind_of(original), ())
             groups += [group_of(getattr(module, name)) for _, name, _ in halves]
     return {
         layer: "fused" if obstacle is None else f"not fused: {obstacle}"
@@ -61,19 +60,18 @@ def _modules(model: nn.Module) -> list[nn.Module]:
     return list(model.modules())
 
 
+def _unfused_class(module: nn.Module) -> type[nn.Module] | None:
+    """None for a module that is no fused block."""
+    return original_class(module, inherited=True) if hasattr(type(module), "_is_fused") else None
+
+
 @cache
 def _fused_class(original: Any) -> type[nn.Module]:
-    """A subclass of the same name, which is how transformers and Accelerate find blocks."""
-
     @wraps(original.forward)
     def forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return original.forward(rewired(block, original), *args, **kwargs)
 
-    def reduce(block: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _blank_block, (original,), block.__getstate__()
-
-    members = {_ORIGINAL: original, "forward": forward, "__reduce_ex__": reduce}
-    return type(original.__name__, (original,), members | {"__module__": __name__})
+    return derive(original, (original,), _blank_block, forward=forward, _is_fused=True)
 
 
 def _blank_block(original: Any) -> nn.Module:

@@ -1,4 +1,4 @@
-"""The `weights` argument of convert."""
+"""The `weights` argument of convert: how a model's FP8 layers hold their weights."""
 
 from collections.abc import Iterable
 from functools import cache
