@@ -22,8 +22,6 @@ Stage = Literal["weight", "shard", "forward", "backward"]
 # Runs an operator's call for these layers. None stands for one outside the model.
 Runner = Callable[[Sequence[Owner | None], Stage, Callable[[], Any]], Any]
 
-HOOKS: tuple[object, ...] = ()  # a check sets no module hook
-
 
 class _Route(NamedTuple):
     stage: Stage

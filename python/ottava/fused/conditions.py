@@ -9,7 +9,6 @@ from torch.nn.modules import module as hooks
 
 from ottava._autograd import is_exporting
 from ottava._ops import FLOAT_DTYPES
-from ottava.checking import tracking
 from ottava.forwards import has_own_forward
 from ottava.functional import output_dtype
 from ottava.fused.functional import Norm
@@ -28,17 +27,13 @@ def is_watched(module: nn.Module, except_from: str | None = None) -> bool:
 
 
 def all_are_watched() -> bool:
-    """Whether a global hook expects to see every module. ottava.check's do not."""
-    for registry in (
-        hooks._global_forward_pre_hooks,
-        hooks._global_forward_hooks,
-        hooks._global_backward_pre_hooks,
-        hooks._global_backward_hooks,
-    ):
-        for hook in registry.values():
-            if hook not in tracking.HOOKS:
-                return True
-    return False
+    """Whether a global hook expects to see every module."""
+    return bool(
+        hooks._global_forward_pre_hooks
+        or hooks._global_forward_hooks
+        or hooks._global_backward_pre_hooks
+        or hooks._global_backward_hooks
+    )
 
 
 def is_local(tensor: Tensor) -> bool:

@@ -34,8 +34,8 @@ def _operand(weight: Tensor, recipe: str, fp8_transposed: bool, transposed: bool
             return operand[0], None  # calls run in order here, without the token
         else:
             weight = weight.read()
-    elif hasattr(weight, "fp8_operand"):
-        gathered: Operand = weight.fp8_operand(recipe, fp8_transposed)
+    elif hasattr(type(weight), "fp8_operand"):  # the compiler hides it on the tensor
+        gathered: Operand = weight.fp8_operand(recipe, fp8_transposed)  # type: ignore[attr-defined]
         return gathered
     if weight.ndim > 2:
         weight = weight.flatten(0, -2)
