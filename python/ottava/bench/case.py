@@ -39,6 +39,7 @@ class Options:
     dtype: torch.dtype
     recipes: tuple[str, ...]
     quick: bool = False
+    profile: bool = False
 
     @property
     def dtype_name(self) -> str:

@@ -12,6 +12,7 @@ from fnmatch import fnmatchcase
 import torch
 
 from ottava.bench.case import Case, Job, Options, Unavailable
+from ottava.bench.kernels import kernel_seconds
 from ottava.bench.memory import weigh
 
 # A quicker job repeats within a sample, to hide the timer's cost and a GPU's idle start.
@@ -25,6 +26,7 @@ class Measurement:
 
     seconds: dict[str, float] = field(default_factory=dict)
     peak_bytes: dict[str, int] = field(default_factory=dict)
+    kernels: dict[str, dict[str, float]] = field(default_factory=dict)  # With `profile`.
     missing: dict[str, str] = field(default_factory=dict)
     failed: bool = False  # One of our own contenders raised.
     floor_seconds: float = 0.0
@@ -99,6 +101,8 @@ def measure(case: Case, options: Options, skip: Sequence[str] = ()) -> Measureme
     result.copy_bytes_per_second = 2 * size / seconds["bare copy"]
     result.products_seconds = seconds.get("bare products", 0.0)
     result.floor_seconds = case.bytes_moved / result.copy_bytes_per_second + result.products_seconds
+    if options.profile:
+        result.kernels = {name: kernel_seconds(job, options.device) for name, job in jobs.items()}
     if any("compiled" in name for name in jobs):
         torch.compiler.reset()  # Or later cases would reach the limit on recompilations.
     return result

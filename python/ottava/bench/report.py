@@ -12,8 +12,10 @@ import torch
 
 from ottava.bench.case import Case, Options, Shape
 from ottava.bench.harness import Measurement
+from ottava.bench.kernels import outside_products
 
 VERSION = 1
+LONGEST_KERNELS = 12
 PACKAGES = ("ottava", "torch", "torchao", "bitsandbytes", "flashoptim")
 
 
@@ -88,6 +90,11 @@ class Report:
         self._print_line(case.name, str(shape), *cells, cell(result.floor_seconds))
         if result.peak_bytes:
             self._print_line("  peak memory", "", *_memory_cells(case, result.peak_bytes), "")
+        for name, kernels in result.kernels.items():
+            outside = format_seconds(outside_products(kernels))
+            print(f"  {name}: {format_seconds(sum(kernels.values()))}, {outside} outside products")
+            for kernel, seconds in list(kernels.items())[:LONGEST_KERNELS]:
+                print(f"{format_seconds(seconds):>13}  {kernel[:100]}", flush=True)
 
     def print_notes(self) -> None:
         if self._notes:

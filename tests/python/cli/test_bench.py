@@ -10,6 +10,7 @@ import torch
 import ottava
 from ottava.bench import harness
 from ottava.bench.case import Case, Options, Shape, Unavailable
+from ottava.bench.kernels import outside_products
 from ottava.bench.suites import cast, layer
 from ottava.cli import main, modules_in
 
@@ -45,6 +46,13 @@ def clock(monkeypatch):
     state.taking = taking
     monkeypatch.setattr(harness, "time", SimpleNamespace(perf_counter=read))
     return state
+
+
+def test_a_profile_tells_the_products_from_the_rest(bench, device):
+    (row,) = bench(f"layer --recipe tensorwise --column bf16 --profile --device {device}")
+    kernels = row["kernels"]["bf16"]
+    assert list(kernels.values()) == sorted(kernels.values(), reverse=True)
+    assert 0 <= outside_products(kernels) < sum(kernels.values())
 
 
 def test_jobs_take_turns_and_get_their_own_time(clock):

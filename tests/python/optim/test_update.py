@@ -115,14 +115,15 @@ def total_updates(device, states, gradient_at, steps, count=2048, **options):
 @pytest.mark.parametrize("states", EIGHT_BIT)
 @pytest.mark.parametrize("gradients", ["like", "spread", "rare"])
 def test_total_update_follows_adamw(device, states, gradients):
-    mean = 0.1 * torch.randn(2048, device=device)
+    count = 16384  # with fewer, the length's own scatter is a fifth of its bound
+    mean = 0.1 * torch.randn(count, device=device)
     size = 1000 ** -torch.rand_like(mean) if gradients == "spread" else 1.0
     share = 0.02 if gradients == "rare" else 1.0
 
     def gradient_at(_):
         return (mean + torch.randn_like(mean)) * size * (torch.rand_like(mean) < share)
 
-    ours, theirs = total_updates(device, states, gradient_at, 1000)
+    ours, theirs = total_updates(device, states, gradient_at, 1000, count)
     error, length = (ours - theirs).norm() / theirs.norm(), ours.norm() / theirs.norm()
     assert error < (0.15 if states != "fp8" else 0.04 if gradients == "like" else 0.08)
     assert abs(length - 1) < 0.03

@@ -61,6 +61,9 @@ def configure(parser: ArgumentParser) -> None:
         default="bfloat16",
         help="of the inputs (default: %(default)s)",
     )
+    parser.add_argument(
+        "--profile", action="store_true", help="also list each column's longest kernels"
+    )
     values.add_device(parser)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
 
@@ -97,7 +100,8 @@ def matches(name: str, patterns: Sequence[str] | None) -> bool:
 
 def run(arguments: Namespace) -> int:
     recipes = tuple(arguments.recipe or RECIPES)
-    options = Options(arguments.device, getattr(torch, arguments.dtype), recipes, arguments.quick)
+    dtype = getattr(torch, arguments.dtype)
+    options = Options(arguments.device, dtype, recipes, arguments.quick, arguments.profile)
     suites = choose_suites(arguments.suites)
     plan = choose_shapes(suites, arguments.shape, options)
     skip = [*arguments.skip, "*compiled"] if options.quick else arguments.skip
