@@ -13,6 +13,8 @@ from ottava._dtensor import local_part
 from ottava.layer import Float8Layer
 from ottava.weights.tensor import Float8Weight
 
+SHARING = " or "  # between the names of layers that share a weight
+
 _NO_DISPATCH: object = Tensor.__torch_dispatch__
 
 
@@ -31,7 +33,7 @@ class Owner(NamedTuple):
 
 
 class Owners:
-    """The FP8 layers of one model."""
+    """The FP8 layers of one model. `strays` counts the calls that no open check could place."""
 
     def __init__(self, model: nn.Module) -> None:
         self.all = [
@@ -40,19 +42,26 @@ class Owners:
             if isinstance(layer, Float8Layer)
             for attribute in layer.weight_names
         ]
+        self.strays = 0
         self._by_address: dict[int, Owner] = {}
         self._heirs: WeakKeyDictionary[object, Owner] = WeakKeyDictionary()
 
     def of(self, clue: object) -> Owner | None:
-        """The owner of a weight, of a part of one, or of an heir."""
-        if (key := _identity(clue)) is not None and key in self._heirs:
-            return self._heirs[key]
+        """The owner of a weight, of a part of one, or of an heir; or a layer's first."""
+        if isinstance(clue, nn.Module):
+            return next((self.of(o.weight) or o for o in self.all if o.layer is clue), None)
+        if owner := self.of_heir(clue):
+            return owner
         for address in _addresses(clue):
             owner = self._by_address.get(address)
             if owner is None or address not in _addresses(owner.weight):
                 self._survey()
             return self._by_address.get(address)
         return None
+
+    def of_heir(self, heir: object) -> Owner | None:
+        key = _identity(heir)
+        return None if key is None else self._heirs.get(key)
 
     def bequeath(self, heir: object, owner: Owner | None) -> None:
         """Lets something that an operator made for a layer stand for it, while that lives."""
@@ -65,7 +74,7 @@ class Owners:
             for address in _addresses(owner.weight):
                 found[address].append(owner)
         self._by_address = {
-            address: owners[0]._replace(name=" or ".join(dict.fromkeys(o.name for o in owners)))
+            address: owners[0]._replace(name=SHARING.join(dict.fromkeys(o.name for o in owners)))
             for address, owners in found.items()
         }
 
@@ -74,14 +83,14 @@ def _before_compiling(name: str) -> str:
     return ".".join(part for part in name.split(".") if part != "_orig_mod") or "(root)"
 
 
-def _is_real(tensor: object) -> bool:
+def is_real(tensor: object) -> bool:
     """Whether this has memory of its own, unlike a wrapper or one of the compiler's stand-ins."""
     return isinstance(tensor, Tensor) and type(tensor).__torch_dispatch__ is _NO_DISPATCH
 
 
 def _identity(value: Any) -> object:
     """Unlike an address, a storage is there for an empty tensor too, and is never reissued."""
-    if _is_real(value):
+    if is_real(value):
         return value.untyped_storage()
     return None if isinstance(value, Tensor) else value
 
@@ -93,4 +102,4 @@ def _addresses(weight: Any) -> list[int]:
         parts = [weight.handle, *weight.source._forms.values()] if weight.source else []
     else:
         parts = [weight]
-    return [address for part in parts if _is_real(part) and (address := part.data_ptr())]
+    return [address for part in parts if is_real(part) and (address := part.data_ptr())]

@@ -109,18 +109,30 @@ def number_columns(table: Table) -> range:
 
 
 class Report:
-    """Prints as tables. `operands` and `products` hold the same as data, worst first."""
+    """Prints as tables. `operands` and `products` hold the same as data, worst first.
+
+    Attributes:
+        unseen_layers: the model's FP8 layers of which no product was checked.
+        unchecked_calls: the operator calls in the block that were not recognised as the model's.
+    """
 
     def __init__(
-        self, against: str, operands: Sequence[OperandReport], products: Sequence[ProductReport]
+        self,
+        against: str,
+        operands: Sequence[OperandReport],
+        products: Sequence[ProductReport],
+        unseen_layers: Sequence[str] = (),
+        unchecked_calls: int = 0,
     ) -> None:
         self.against = against
+        self.unseen_layers, self.unchecked_calls = tuple(unseen_layers), unchecked_calls
         self.operands = tuple(sorted(operands, key=_severity, reverse=True))
         self.products = tuple(sorted(products, key=lambda row: row.relative_error, reverse=True))
 
     def as_dict(self, prefix: str = "fp8") -> dict[str, float]:
         """Flat scalars for TensorBoard or W&B, under keys such as "fp8/snr/NAME/input"."""
-        scalars: dict[str, float] = {}
+        gaps = {"unseen_layers": len(self.unseen_layers), "unchecked_calls": self.unchecked_calls}
+        scalars = {f"{prefix}/{name}": float(count) for name, count in gaps.items() if count}
         folding = ["folding_error"] if self._folds else []
 
         def add(row: OperandReport | ProductReport, part: str, *names: str) -> None:
@@ -173,7 +185,19 @@ class Report:
         )
 
     def verdict(self) -> str:
-        """One sentence on the whole model."""
+        """One sentence on the whole model, and one on each kind of work that was not checked."""
+        sentences = [self._finding()]
+        if self.products and (unseen := self.unseen_layers):
+            rest = f" and {len(unseen) - 3} more" if len(unseen) > 3 else ""
+            sentences.append(f"No product was seen of {', '.join(unseen[:3])}{rest}.")
+        if self.unchecked_calls:
+            sentences.append(
+                f"FP8 calls not checked: {self.unchecked_calls:,}. They belong to another model or "
+                "to a forward pass before the block, or their layer could not be told."
+            )
+        return " ".join(sentences)
+
+    def _finding(self) -> str:
         rows: list[OperandReport | ProductReport] = [*self.operands, *self.products]
         layers = {row.layer for row in rows}
         hurt = list(dict.fromkeys(row.layer for row in rows if row.advice))

@@ -18,7 +18,7 @@ from typing_extensions import Self
 from ottava._checks import require_module
 from ottava._ops import ops
 from ottava.checking import tracking
-from ottava.checking.owners import Owner, Owners
+from ottava.checking.owners import SHARING, Owner, Owners
 from ottava.checking.report import OperandReport, ProductReport, Report
 from ottava.layer import Float8Layer
 from ottava.recipe import Cast, Recipe
@@ -61,7 +61,7 @@ class Check:
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         assert self._owners is not None
         tracking.untrack(self._owners)
-        self._last, self._owners = self._read(), None
+        self._last, self._owners = self._read(self._owners), None
         while self._audits:
             ops.audit_close(self._audits.popitem()[1])
         if error is None and not self._last.products:
@@ -73,20 +73,20 @@ class Check:
 
     def report(self) -> Report:
         """What was measured so far, or in the last block: also after a CheckError."""
-        return self._read() if self._owners else self._last
+        return self._read(self._owners) if self._owners else self._last
 
-    def _read(self) -> Report:
+    def _read(self, owners: Owners) -> Report:
         found = [
             {"layer": name, "recipe": recipe, **entry}
             for (names, recipe), audit in self._audits.copy().items()
             for index, name in enumerate(names)
             for entry in json.loads(ops.audit_findings(audit, index))
         ]
-        return Report(
-            self._against,
-            tuple(OperandReport(**entry) for entry in found if "operand" in entry),
-            tuple(ProductReport(**entry) for entry in found if "product" in entry),
-        )
+        operands = [OperandReport(**entry) for entry in found if "operand" in entry]
+        products = [ProductReport(**entry) for entry in found if "product" in entry]
+        seen = {name for row in products for name in (row.layer, *row.layer.split(SHARING))}
+        unseen = dict.fromkeys(owner.name for owner in owners.all if owner.name not in seen)
+        return Report(self._against, operands, products, list(unseen), owners.strays)
 
     def _audit(self, names: tuple[str, ...], recipe: Recipe) -> int:
         with self._lock:

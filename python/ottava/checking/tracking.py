@@ -14,9 +14,11 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_leaves
 
 from ottava._ops import ops
-from ottava.checking.owners import Owner, Owners
+from ottava.checking.hooks import follow_hooks
+from ottava.checking.owners import Owner, Owners, is_real
 
 Stage = Literal["weight", "shard", "forward", "backward"]
 # Runs an operator's call for these layers. None stands for one outside the model.
@@ -70,24 +72,26 @@ def untrack(owners: Owners) -> None:
 
 
 def _install() -> None:
-    def intercept(holder: object, name: str, parameters: Sequence[str], route: _Route) -> None:
+    def intercept(holder: object, name: str, route: _Route, parameters: Sequence[str] = ()) -> None:
+        parameters = parameters or list(inspect.signature(getattr(holder, name)).parameters)
         _installed.callback(setattr, holder, name, vars(holder)[name])
         setattr(holder, name, _Interceptor(getattr(holder, name), parameters, route))
 
     operators = dict(_OPERATORS)
     if dist.is_available() and dist.is_initialized():
-        from ottava.distributed import gathered, sequence  # noqa: F401 (defines the next operator)
+        from ottava.distributed import fsdp, gathered, sequence  # noqa: F401 (gathered_values)
 
         operators["gathered_values"] = _Route("weight", "handle", 0)
+        # An offloaded shard is cast from a copy, whose memory tells nothing.
+        intercept(fsdp, "pre_all_gather", _Route("shard", "module"))
         for function in (sequence.GatheredInput, sequence.ScatteredOutput):
             for name, route in _PASSES.items():
-                parameters = list(inspect.signature(getattr(function, name)).parameters)
-                intercept(function, name, parameters, route)
+                intercept(function, name, route)
     for name, route in operators.items():
         packet = getattr(ops, name)
         parameters = [argument.name for argument in packet.default._schema.arguments]
         for operator in (packet, packet.default):
-            intercept(operator, "_op", parameters, route)
+            intercept(operator, "_op", route, parameters)
 
 
 class _Interceptor:
@@ -104,7 +108,8 @@ class _Interceptor:
             return call()
         stage, clue, heir = self._route
         arguments = dict(zip(self._parameters, args, strict=False)) | kwargs
-        for owners, runner in _checks.copy().items():
+        checks = _checks.copy()
+        for owners, runner in checks.items():
             found = [owners.of(each) for each in _listed(arguments.get(clue))]
             if not any(found):
                 continue
@@ -117,7 +122,13 @@ class _Interceptor:
                 heirs = arguments[heir] if isinstance(heir, str) else _listed(result)[heir]
                 for each, owner in zip(_listed(heirs), found, strict=True):
                     owners.bequeath(each, owner)
+                follow_hooks(_checks)
             return result
+        # With a wrapper or one of the compiler's stand-ins, the real call is still to come.
+        if all(is_real(each) for each in tree_leaves(arguments) if isinstance(each, torch.Tensor)):
+            with _lock:
+                for owners in checks:
+                    owners.strays += 1
         return call()
 
 

@@ -224,13 +224,27 @@ def test_layers_with_one_weight_report_together(device):
     with check(model) as checked:
         one_pass(model)
     assert calls(checked) == {("0 or 1", product): 2 for product in PRODUCTS}
+    assert checked.report().unseen_layers == ()
 
 
 def test_a_layer_that_cannot_be_told_from_its_weight_is_named():
     model = network()
     nn.utils.parametrizations.weight_norm(model.down)
-    with pytest.warns(UserWarning, match="skips parametrised weights: down$"), check(model):
+    with pytest.warns(UserWarning, match="parametrised weights: down$"), check(model) as checked:
         one_pass(model)
+    report = checked.report()
+    assert (report.unseen_layers, report.unchecked_calls) == (("down",), 2)
+    assert "No product was seen of down. FP8 calls not checked: 2." in str(report)
+    assert report.as_dict().items() >= {("fp8/unseen_layers", 1), ("fp8/unchecked_calls", 2)}
+
+
+def test_a_backward_pass_whose_forward_pass_came_before_the_block_is_counted(device):
+    model = network(device=device)
+    earlier = model(torch.randn(9, 40, device=device))
+    with check(model) as checked:
+        earlier.sum().backward()
+        one_pass(model)
+    assert (checked.report().unseen_layers, checked.report().unchecked_calls) == ((), 2)
 
 
 def test_part_of_a_fused_block_can_be_checked(device):
@@ -263,7 +277,7 @@ def test_operators_are_left_as_they_were_and_stay_usable_as_keys():
 
 def test_an_error_in_the_model_leaves_no_check_behind():
     model = network()
-    with pytest.raises(ValueError, match="41 features"), check(model):
+    with pytest.raises((ValueError, RuntimeError), match="41 features"), check(model):
         model(torch.randn(3, 41))
     assert model(torch.full((3, 40), float("nan"))).isnan().all()
 

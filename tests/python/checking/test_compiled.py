@@ -71,6 +71,7 @@ def checked_training(model):
 
 
 def counts(report):
+    assert (report.unseen_layers, report.unchecked_calls) == ((), 0)
     return {(row.layer, row.product): (row.calls, row.partial_calls) for row in report.products}
 
 
@@ -131,6 +132,23 @@ def test_a_fault_in_a_shared_graph_names_its_block(plant, after, layer, product)
     plant("wrong product", after)
     with ottava.check(model), pytest.raises(ottava.CheckError, match=f"layer {layer},.*{product}"):
         train(model)
+
+
+def test_backward_is_followed_through_hooks_that_copy_what_a_graph_saved(device):
+    model = compile_each(blocks(device), "aot_eager")
+    twin = compile_each(blocks(device), "aot_eager")
+    twin.load_state_dict(model.state_dict())
+    expected, expected_report = checked_training(twin)
+    with (
+        torch.autograd.graph.save_on_cpu(pin_memory=True),  # copies on a CPU too
+        torch.compiler.set_stance("fail_on_recompile"),
+    ):
+        results, report = checked_training(model)
+        train(model)  # the hooks outlast the block
+    assert torch._C._autograd._top_saved_tensors_default_hooks(False) is None
+    assert_identical(results, expected)
+    assert counts(report) == counts(expected_report)
+    assert report.as_dict() == expected_report.as_dict()
 
 
 def test_capturing_a_cuda_graph_is_refused(monkeypatch):

@@ -1,9 +1,11 @@
 """ottava.check under FSDP2 and tensor parallelism."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import parallelize_module
 
@@ -11,6 +13,7 @@ import ottava
 from distributed.ranks import on_ranks
 from distributed.support import batch, full, mesh_of, mlp, own, train_step
 from ottava.distributed import ColwiseParallel, RowwiseParallel
+from ottava.weights import Float8Weight
 from reference import assert_identical
 
 
@@ -33,6 +36,7 @@ def assert_checked_and_unchanged(make, device, split=True, recipes=ottava.RECIPE
         model = make(recipe)
         with ottava.check(model, "bf16") as checked:
             assert_identical(train(model, device, split), expected)
+        assert (checked.report().unseen_layers, checked.report().unchecked_calls) == ((), 0)
         rows = checked.report().products
         assert {(row.layer, row.product) for row in rows} == {
             *((layer, product) for layer in "02" for product in ("output", "grad_weight")),
@@ -66,6 +70,23 @@ def test_compiled_sharded_layers_are_checked(device, weights):
         return fully_shard(model, mesh=mesh_of(device))
 
     assert_checked_and_unchanged(make, device, recipes=["rowwise"])
+
+
+@on_ranks(2)
+def test_the_cast_of_an_offloaded_shard_is_checked(device):
+    def make(recipe):
+        model = ottava.convert(mlp(device, 128, 256, 128), recipe, weights="cached")
+        policy = CPUOffloadPolicy(pin_memory=device.type == "cuda")
+        return fully_shard(model, mesh=mesh_of(device), offload_policy=policy)
+
+    # FSDP2 copies the shard to the device, which a CPU would not do by itself.
+    def from_a_copy(weight, mesh, shape, stride, module, policy):
+        copy = type(weight)(weight.store.copied(torch.clone), weight.dtype)
+        return gather(copy, mesh, shape, stride, module, policy)
+
+    gather = Float8Weight.fsdp_pre_all_gather
+    with mock.patch.object(Float8Weight, "fsdp_pre_all_gather", from_a_copy):
+        assert_checked_and_unchanged(make, device, recipes=["tensorwise", "rowwise"])
 
 
 @on_ranks(2)
