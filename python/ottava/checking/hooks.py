@@ -1,7 +1,4 @@
-"""Follows a layer's heirs through saved-tensor hooks, which may hand back a copy.
-
-An eager layer keeps its heir out of their reach, but a compiled graph saves it like any tensor.
-"""
+"""Follows a layer's heirs through saved-tensor hooks, which may hand back a copy."""
 
 from collections.abc import Callable, Iterable
 from functools import update_wrapper

@@ -1,9 +1,11 @@
 """One HTML file, with nothing to fetch, that sets a run beside its twin."""
 
 import io
+import shlex
 from collections.abc import Sequence
 from dataclasses import asdict
 from html import escape
+from pathlib import Path
 
 import matplotlib
 import numpy as np
@@ -17,7 +19,7 @@ from ottava.checking.plots import COLOURS, plain_grid
 from ottava.checking.report import number_columns
 from ottava.recipe import Recipe
 from ottava.train.outcome import Outcome
-from ottava.train.settings import NO_RECIPE, Settings
+from ottava.train.settings import BYTE_MODEL_SHAPE, NO_RECIPE, Settings
 
 _MOST_POINTS = 1000
 
@@ -31,7 +33,8 @@ _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff; max-width: 1080px;
   margin: 2rem auto; padding: 0 1rem }
 h1 { font-size: 1.6rem; margin-bottom: .2rem } h2 { font-size: 1.15rem; margin: 2rem 0 .3rem }
-p { margin: .4rem 0; max-width: 52rem } .note { color: #666 } code { font-size: 13px }
+p { margin: .4rem 0; max-width: 52rem } .note { color: #666 }
+code { font-size: 13px; display: inline-block; margin-right: .3em; overflow-wrap: anywhere }
 svg { width: 100%; min-width: 640px; height: auto } .wide { overflow-x: auto; margin: .8rem 0 }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .2rem 1.4rem .2rem 0; border-bottom: 1px solid #e5e5e5; text-align: left;
@@ -40,14 +43,17 @@ th, td { padding: .2rem 1.4rem .2rem 0; border-bottom: 1px solid #e5e5e5; text-a
 
 
 def render(
-    settings: Settings, device: torch.device, about: str, run: Outcome, twin: Outcome
+    settings: Settings,
+    data: Sequence[Path],
+    device: torch.device,
+    about: str,
+    run: Outcome,
+    twin: Outcome,
 ) -> str:
     """Return the page."""
     name = "no FP8 layers" if settings.recipe == NO_RECIPE else settings.recipe
     native = run.report and ops.native_products(Recipe.named(name).on(device).text, device)
-    flags = (
-        f"--{key.replace('_', '-')} {v}" for key, v in asdict(settings).items() if v is not None
-    )
+    flags = " ".join(f"<code>{escape(shlex.join(flag))}</code>" for flag in _flags(settings, data))
     speed_note = (
         "Small layers gain no speed from FP8; try a larger --width."
         if native
@@ -65,7 +71,7 @@ def render(
         "<h2>Training loss</h2>",
         _svg(_loss_figure(name, run.result.losses, twin.result.losses)),
         *(_layers(run.report, run.fault) if run.report else []),
-        f"<h2>Flags</h2><p><code>{escape(' '.join(flags))}</code></p>",
+        f"<h2>Flags</h2><p>{flags}</p>",
     ]
     return (
         '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n'
@@ -74,6 +80,16 @@ def render(
         + "\n".join(parts)
         + "\n</html>\n"
     )
+
+
+def _flags(settings: Settings, data: Sequence[Path]) -> list[tuple[str, ...]]:
+    """Those that repeat the run."""
+    flags: list[tuple[str, ...]] = [("--data", str(path)) for path in data]
+    for key, value in asdict(settings).items():
+        if value is not None and not (settings.model and key in BYTE_MODEL_SHAPE):
+            flag = "--" + key.replace("_", "-")
+            flags.append((flag,) if key == "quant_grads" else (flag, str(value)))
+    return flags
 
 
 def _totals(name: str, run: Outcome, twin: Outcome) -> list[tuple[str, ...]]:
@@ -104,16 +120,19 @@ def _totals(name: str, run: Outcome, twin: Outcome) -> list[tuple[str, ...]]:
 
 
 def _layers(report: Report, fault: str | None) -> list[str]:
+    tables = {"cast": report.operand_table(), "product": report.product_table()}
+    # As the tables' last column, the advice would lie off the page.
+    advice = [(*row[:2], row[-1]) for table in tables.values() for row in table[1:] if row[-1]]
     parts = [
         "<h2>What each layer loses to FP8</h2>",
         f"<p><strong>{escape(fault or report.verdict())}</strong></p>",
+        _table([("layer", "part", "advice"), *advice], range(0)) if advice else "",
         f'<p class="note">{_HOW_TO_READ}</p>',
         _svg(report.plot()),
     ]
-    for title, table in (("cast", report.operand_table()), ("product", report.product_table())):
-        state = " open" if any(row[-1] for row in table[1:]) else ""
-        rows = _table(table, number_columns(table))
-        parts.append(f"<details{state}><summary>Every {title}</summary>{rows}</details>")
+    for title, table in tables.items():
+        rows = _table([row[:-1] for row in table], number_columns(table))
+        parts.append(f"<details><summary>Every {title}</summary>{rows}</details>")
     return parts
 
 

@@ -10,6 +10,7 @@ from ottava.recipe import DEFAULT_RECIPE
 
 NO_RECIPE = "none"
 DTYPES = ("mixed", "float32", "bfloat16")
+BYTE_MODEL_SHAPE = ("width", "layers", "heads")  # settings that a pretrained model has no use for
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
+import html
 import os
 import re
+import shlex
 from functools import partial
 from itertools import accumulate, chain, repeat
 from pathlib import Path
@@ -7,6 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from ottava.checking import report
+from ottava.cli import main
 from ottava.train import loop, outcome
 
 
@@ -29,6 +33,25 @@ def test_the_page_sets_the_run_beside_its_twin(train, device, capsys):
     assert page.count("<svg") == 2
     assert "blocks.0.mlp.down_proj" in page
     assert not re.search(r'(src|href)="[^#]', page)
+
+
+def test_the_flags_on_the_page_repeat_the_run(train):
+    Path("a <b>'s.txt").write_text("more text " * 50)
+    train("--compare", "--quant-grads", "--data", "a <b>'s.txt")
+    first = Path("compare-1.html").read_text("utf-8")
+    flags = shlex.split(html.unescape(" ".join(re.findall("<code>([^<]*)</code>", first))))
+    assert main(["train", "--compare", *flags]) == 0
+    second = Path("compare-2.html").read_text("utf-8")
+    for title in ("Validation loss", "gradients, MB"):
+        assert row(second, title) == row(first, title)
+
+
+def test_advice_comes_before_the_plots_and_the_long_tables(train, monkeypatch):
+    monkeypatch.setattr(report, "NOTABLE_PRODUCT_ERROR", 0)
+    train("--compare")
+    before, _, after = Path("compare-1.html").read_text("utf-8").rpartition("<svg")
+    assert "high_precision_weight_grad=True" in before
+    assert "high_precision_weight_grad=True" not in after
 
 
 def test_an_earlier_page_is_kept_and_a_resumed_run_has_one(train):

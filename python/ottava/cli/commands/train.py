@@ -13,7 +13,14 @@ from ottava.train.log import Record, open_log
 from ottava.train.loop import Result, train
 from ottava.train.outcome import Outcome, examine
 from ottava.train.outputs import check_outputs, model_output, unused_page
-from ottava.train.settings import DTYPES, NO_RECIPE, Settings, check_fits, fastest_dtype
+from ottava.train.settings import (
+    BYTE_MODEL_SHAPE,
+    DTYPES,
+    NO_RECIPE,
+    Settings,
+    check_fits,
+    fastest_dtype,
+)
 from ottava.train.trainer import Trainer
 
 NUMBERS = {
@@ -138,7 +145,7 @@ def run_here(arguments: Namespace) -> int:
         source.save(trainer.model, output)
         print(f"saved the model in {output}")
     if twin:
-        write_page(arguments.page, trainer, corpus, examine(trainer, corpus, result), twin)
+        write_page(arguments, trainer, corpus, examine(trainer, corpus, result), twin)
     return 0
 
 
@@ -147,12 +154,13 @@ def train_twin(trainer: Trainer, corpus: Corpus, last_step: int) -> Outcome:
 
 
 def write_page(
-    path: Path | None, trainer: Trainer, corpus: Corpus, ours: Outcome, twin: Outcome
+    arguments: Namespace, trainer: Trainer, corpus: Corpus, ours: Outcome, twin: Outcome
 ) -> None:
     from ottava.train.page import render  # matplotlib is slow to import
 
-    page = render(trainer.settings, trainer.device, describe(trainer, corpus), ours, twin)
-    path = path or unused_page()
+    about = describe(trainer, corpus)
+    page = render(trainer.settings, arguments.data, trainer.device, about, ours, twin)
+    path = arguments.page or unused_page()
     path.write_text(page, encoding="utf-8")
     print(f"Curves, memory and each layer's errors: {path}")
 
@@ -162,7 +170,7 @@ def choose_settings(arguments: Namespace) -> Settings:
     given = {name: value for name, value in given.items() if value is not None}
     if arguments.model is None:
         return Settings(**given)
-    for name in ("width", "layers", "heads"):
+    for name in BYTE_MODEL_SHAPE:
         if name in given:
             raise UsageError(f"--{name} shapes the byte-level model, so it cannot go with --model")
     if not arguments.data:
