@@ -66,9 +66,8 @@ class _LinearFunction(torch.autograd.Function):
         output, saved, amax = _run(input, weight, bias, state, recipe, transposed, save_fp8)
         # The parameter is saved, not its FP8 transpose, which FSDP2 could not free.
         kept_input = saved if save_fp8 else input if wants_dw else None
-        ctx.save_for_backward(kept_input, weight if wants_dx else None)
-        # ottava.check knows the layer by `amax`, so no saved-tensor hook may copy it.
-        ctx.amax, ctx.state = amax, state
+        ctx.save_for_backward(kept_input, weight if wants_dx else None, amax)
+        ctx.state = state
         ctx.arguments = (
             recipe,
             transposed,
@@ -82,13 +81,13 @@ class _LinearFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
-        input, weight = ctx.saved_tensors
+        input, weight, amax = ctx.saved_tensors
         recipe, transposed, in_features, dx_dtype, dw_dtype, db_dtype = ctx.arguments
         scales = None
         if weight is not None:
             weight, scales = backward_operand(weight, recipe, transposed)
         dx, dw, db = _backward(
-            grad_output, input, None, weight, scales, ctx.amax, ctx.state, recipe, in_features,
+            grad_output, input, None, weight, scales, amax, ctx.state, recipe, in_features,
             dx_dtype, dw_dtype, db_dtype,
         )  # fmt: skip
         return (

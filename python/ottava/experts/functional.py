@@ -63,8 +63,7 @@ class _GroupedFunction(torch.autograd.Function):
         save_fp8 = wants_dw and saves_fp8_input
         output, saved, amax = _run(input, weight, offsets, state, call, save_fp8)
         kept_input = saved if save_fp8 else input if wants_dw else None
-        ctx.save_for_backward(kept_input, weight if wants_dx else None, offsets)
-        ctx.amax = amax  # out of saved-tensor hooks' reach, as in a linear layer
+        ctx.save_for_backward(kept_input, weight if wants_dx else None, offsets, amax)
         ctx.state, ctx.call, ctx.in_features = state, call, input.shape[1]
         ctx.dtypes = input.dtype if wants_dx else None, weight.dtype if wants_dw else None
         return output
@@ -72,13 +71,13 @@ class _GroupedFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
-        input, weight, offsets = ctx.saved_tensors
+        input, weight, offsets, amax = ctx.saved_tensors
         call, (dx_dtype, dw_dtype), scales = ctx.call, ctx.dtypes, None
         if weight is not None:
             weight, scales = backward_operand(weight, call.recipe, call.transposed)
         dx, dw = _backward(
-            grad_output, input, weight, scales, call.transposed, offsets, call.single_launch,
-            ctx.amax, ctx.state, call.slot, call.recipe, ctx.in_features, dx_dtype, dw_dtype,
+            grad_output, input, weight, scales, call.transposed, offsets, call.single_launch, amax,
+            ctx.state, call.slot, call.recipe, ctx.in_features, dx_dtype, dw_dtype,
         )  # fmt: skip
         return dx if dx_dtype else None, dw if dw_dtype else None, None, None, None, None
 

@@ -145,9 +145,9 @@ class _LayersFunction(torch.autograd.Function):
             norm_weight,
             *kept_weights,
             *weights[sharing:],
+            *amaxes,
             *(outputs[:sharing] if activation else ()),
         )
-        ctx.amaxes = list(amaxes)  # out of saved-tensor hooks' reach, as in a single layer
         ctx.states = list(tensors[2 * count :])
         ctx.norm = epsilon, offset
         ctx.arguments = recipe, activation, input.shape[-1], input.dtype, input.requires_grad
@@ -173,9 +173,9 @@ class _LayersFunction(torch.autograd.Function):
             for form in ctx.gradients
         ]
         dx = _backward(
-            [*saved[count:], *grad_outputs], input, norm_weight, *ctx.norm,
+            [*saved[2 * count :], *grad_outputs], input, norm_weight, *ctx.norm,
             [data for data, _ in operands], [scales for _, scales in operands],
-            ctx.amaxes, ctx.states, *ctx.arguments,
+            saved[count : 2 * count], ctx.states, *ctx.arguments,
             gradients[:count], gradients[count:],
         )  # fmt: skip
         return (

@@ -151,6 +151,13 @@ def test_backward_is_followed_through_hooks_that_copy_what_a_graph_saved(device)
     assert report.as_dict() == expected_report.as_dict()
 
 
+def test_compiled_autograd_runs_and_is_checked(device):
+    model = compile_each(blocks(device), "aot_eager")
+    expected = checked_training(blocks(device))[1]
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+        assert counts(checked_training(model)[1]) == counts(expected)
+
+
 def test_capturing_a_cuda_graph_is_refused(monkeypatch):
     layer = ottava.Linear(32, 32)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
