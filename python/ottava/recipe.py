@@ -1,6 +1,7 @@
 """Recipes as Python values. The core owns their meaning and checks them; they cross as text."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
 from numbers import Integral
@@ -18,6 +19,14 @@ MEASURED_RULES = ("amax", *POWER_OF_TWO_RULES)  # a scale follows its own block'
 
 Block = tuple[int, int]
 WHOLE: Block = (-1, -1)
+
+
+def _checked(operator: Callable[[str], str], text: str) -> str:
+    """Later versions of torch turn an operator's ValueError into a RuntimeError."""
+    try:
+        return operator(text)
+    except RuntimeError as error:
+        raise ValueError(str(error)) from None
 
 
 def as_block(block: object) -> Block:
@@ -70,13 +79,15 @@ class Cast:
     def __post_init__(self) -> None:
         block = as_block(self.block)
         object.__setattr__(self, "block", None if block == WHOLE else block)
-        object.__setattr__(self, "text", ops.check_cast(cast_text(self.format, block, self.scale)))
+        object.__setattr__(
+            self, "text", _checked(ops.check_cast, cast_text(self.format, block, self.scale))
+        )
 
     @staticmethod
     @cache
     def parse(text: str) -> "Cast":
         """The cast whose `text` this is."""
-        format, block, scale = ops.check_cast(text).split("/")
+        format, block, scale = _checked(ops.check_cast, text).split("/")
         rows, cols = block.split("x")
         return Cast(format, (int(rows), int(cols)), float(scale) if scale[0].isdigit() else scale)
 
@@ -127,7 +138,7 @@ class Recipe:
             + f" high_precision_weight_grad={self.high_precision_weight_grad:d}"
             + f" exact={self.exact:d}"
         )
-        text = ops.check_recipe(text)
+        text = _checked(ops.check_recipe, text)
         is_delayed, saves_fp8_input = ops.recipe_traits(text)
         vars(self).update(text=text, is_delayed=is_delayed, saves_fp8_input=saves_fp8_input)
 
@@ -135,7 +146,7 @@ class Recipe:
     @cache
     def named(name: str) -> "Recipe":
         """One of `ottava.RECIPES`, or the recipe whose `text` this is."""
-        words = ops.check_recipe(name).split()
+        words = _checked(ops.check_recipe, name).split()
         x, w, dy = (None if word == "none" else Cast.parse(word) for word in words[:3])
         options = dict(word.split("=") for word in words[3:])
         return Recipe(

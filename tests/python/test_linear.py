@@ -182,7 +182,7 @@ def test_the_input_is_saved_in_one_byte_and_not_at_all_when_frozen(recipe, devic
     ],
 )
 def test_bad_input_is_named(x, message, device):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((ValueError, RuntimeError), match=message):
         ottava.Linear(8, 4, device=device)(x.to(device))
 
 

@@ -142,7 +142,7 @@ X = torch.ones(4, 64)
     ],
 )
 def test_bad_arguments_are_named(call, message):
-    with pytest.raises((TypeError, ValueError), match=message):
+    with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
         call()
 
 

@@ -247,5 +247,7 @@ def test_bad_arguments_are_named(device):
         GatedMLP(4, 4, activation="relu")
     with pytest.raises(ValueError, match="at least one output"):
         Projections(4, ())
-    with pytest.raises(ValueError, match=r"weight for this input must have shape \(8, 5\)"):
+    with pytest.raises(
+        (ValueError, RuntimeError), match=r"weight for this input must have shape \(8, 5\)"
+    ):
         GatedMLP(4, 8, device=device)(torch.ones(2, 5, device=device))

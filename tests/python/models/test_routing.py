@@ -36,5 +36,5 @@ def test_choices_are_sorted_stably_into_runs(tokens, experts, alignment, single_
 
 
 def test_more_rows_than_int32_counts_are_refused(device):
-    with pytest.raises(ValueError, match="the limit is 2147483647"):
+    with pytest.raises((ValueError, RuntimeError), match="the limit is 2147483647"):
         Routing(torch.zeros(1, 1, dtype=torch.int64, device=device), 2**16, False, 2**16)

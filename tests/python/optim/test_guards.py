@@ -315,9 +315,9 @@ def test_what_cannot_be_optimised_is_refused(model, device):
         AdamW(model.double().parameters())
     table = nn.Embedding(4, 4, sparse=True, device=device)
     table(torch.tensor([1], device=device)).sum().backward()
-    with pytest.raises(ValueError, match="gradient must be dense"):
+    with pytest.raises((ValueError, RuntimeError), match="gradient must be dense"):
         AdamW(table.parameters()).step()
     optimizer = AdamW(table.parameters(), grads="fp16")
     optimizer.zero_grad()
-    with pytest.raises(ValueError, match="gradient must be dense"):
+    with pytest.raises((ValueError, RuntimeError), match="gradient must be dense"):
         table(torch.tensor([1], device=device)).sum().backward()

@@ -151,10 +151,10 @@ def test_bad_arguments_are_refused(device):
 def test_misplaced_moments_are_refused(device):
     arguments = update_arguments(device)
     (moments,) = arguments["moments"]
-    with pytest.raises(ValueError, match="aligned"):
+    with pytest.raises((ValueError, RuntimeError), match="aligned"):
         ops.adamw_update(**arguments | {"moments": [torch.cat([moments[:1], moments])[1:]]})
-    with pytest.raises(ValueError, match="contiguous"):
+    with pytest.raises((ValueError, RuntimeError), match="contiguous"):
         ops.adamw_update(**arguments | {"moments": [moments.repeat(2)[::2]]})
-    with pytest.raises(ValueError, match="cannot have -1 elements"):
+    with pytest.raises((ValueError, RuntimeError), match="cannot have -1 elements"):
         ops.decode_moments(moments, -1, "fp8", False)
     assert arguments["steps"][0] == 0
