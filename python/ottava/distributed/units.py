@@ -88,7 +88,8 @@ def units_in(model: nn.Module) -> list[Unit]:
 def unit_of(layer: nn.Module) -> Unit:
     """Of a module whose cached or packed weight FSDP2 has sharded."""
     if layer not in _by_layer:
-        for unit in _units(list(_module_state_mapping)):
+        modules = list(_module_state_mapping)  # keeps a discarded model's units alive meanwhile
+        for unit in _units(modules):
             _by_layer.update({module: unit for module, _, _ in unit.weights()})
     return _by_layer[layer]
 

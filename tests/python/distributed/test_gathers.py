@@ -1,6 +1,8 @@
 """FSDP2's gathers when ranks do different things, or FSDP2 changes the shards."""
 
 import copy
+import gc
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +18,7 @@ from distributed.ranks import on_ranks
 from distributed.support import Traffic, mesh_of, mlp, twins
 from distributed.test_fsdp import assert_same_pass, rescale, run, sharded_and_single
 from ottava.distributed import attach
+from ottava.distributed.units import Unit
 from reference import assert_identical
 
 
@@ -111,3 +114,20 @@ def test_resharding_to_fewer_ranks_is_refused(device):
     model, _ = sharded_and_single(layers, "tensorwise", mesh_of(device), reshard_after_forward=2)
     with pytest.raises(ValueError, match="no number for reshard_after_forward"):
         model(torch.ones(32, device=device))
+
+
+@on_ranks(2)
+def test_a_discarded_model_may_be_collected_during_anothers_first_gather(device):
+    def sharded():
+        layer = ottava.convert(torch.nn.Linear(32, 32, device=device), weights="cached")
+        return fully_shard(layer, mesh=mesh_of(device))
+
+    def collecting(unit, weights=Unit.weights):
+        gc.collect()
+        return weights(unit)
+
+    discarded, model = [sharded()], sharded()
+    gc.collect()  # what survives this waits for the next full collection
+    discarded.clear()
+    with mock.patch.object(Unit, "weights", collecting):
+        assert model(torch.ones(3, 32, device=device)).isfinite().all()
