@@ -145,12 +145,18 @@ __global__ void __launch_bounds__(kThreads)
       }
       if (!job.band_sums) return;
       float* total = job.band_sums.at<float>(band, 0) + col;
-      float* running = col < kSharedCols ? &shared_sums[kNarrow ? warp_index() : 0][col] : total;
-      Span sums;
-      unpack(load_some<kSpan>(running, row == first ? 0 : cols - col), sums);
+      float* held = &shared_sums[kNarrow ? warp_index() : 0][col < kSharedCols ? col : 0];
+      Span sums = {};
+      if (row != first) {
+        unpack(col < kSharedCols ? load<kSpan>(held) : load_some<kSpan>(total, cols - col), sums);
+      }
 #pragma unroll
       for (int i = 0; i < kSpan; ++i) sums[i] += line.grad_weight(x.value(i), dy[i]);
-      store_some(row + 1 == end ? total : running, pack_of<float>(sums), cols - col);
+      if (col < kSharedCols && row + 1 < end) {
+        store(held, pack_of<float>(sums));
+      } else {
+        store_some(total, pack_of<float>(sums), cols - col);
+      }
     });
   }
 }

@@ -17,6 +17,8 @@
 #pragma weak __sanitizer_start_switch_fiber
 #pragma weak __sanitizer_finish_switch_fiber
 
+extern "C" char edata, end;  // the linker's bounds of zero-initialised static memory
+
 namespace ottava::harness {
 
 Index threadIdx;
@@ -157,6 +159,12 @@ const std::array<uint64_t, kLanes>& meet_warp(unsigned mask, uint64_t value) {
   fibers[threadIdx.x].offered = value;
   wait(State::kAtWarpBarrier);
   return exchanged;
+}
+
+void require_global(const void* address) {
+  if (std::less<const void*>()(address, &edata) || !std::less<const void*>()(address, &end)) return;
+  std::fputs("an instruction for global memory was given shared memory\n", stderr);
+  std::abort();
 }
 
 }  // namespace ottava::harness

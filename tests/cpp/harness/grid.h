@@ -25,4 +25,7 @@ void meet_block();
 /// Waits for all 32 lanes, which `mask` must name, and gives the value of each.
 const std::array<uint64_t, 32>& meet_warp(unsigned mask, uint64_t value);
 
+/// Aborts on shared memory, which is static here, as a GPU's instructions for global memory do.
+void require_global(const void* address);
+
 }  // namespace ottava::harness

@@ -82,6 +82,7 @@ inline unsigned __match_any_sync(unsigned mask, unsigned value) {
 
 template <class T>
 void __stwb(T* address, T value) {
+  ottava::harness::require_global(address);
   *address = value;
 }
 
