@@ -12,8 +12,39 @@ namespace ottava::cuda {
 inline constexpr int kRunLength = 16;
 static_assert(optim::kStatePadding % kRunLength == 0, "padding makes a short run of states whole");
 
+inline constexpr int kRunThreads = 128;  ///< in a block whose runs are regular
+
+OTTAVA_DEVICE uint4* warp_stage() {
+  __shared__ uint4 chunks[kRunThreads / kWarpSize][kWarpSize * kRunLength * sizeof(float) / 16];
+  return chunks[warp_index()];
+}
+
+/// Stores a warp's consecutive runs. One wider than 16 bytes goes through shared memory, because
+/// each of its stores would fill half a sector, and cost the L2 cache as much as a whole one.
+template <class T>
+OTTAVA_DEVICE void store_together(T* to, const Pack<T, kRunLength>& pack) {
+  constexpr int kChunks = Pack<T, kRunLength>::kWords / 4;
+  if constexpr (kChunks == 1) {
+    store(to, pack);
+  } else {
+    const auto staged = [](unsigned chunk) -> uint4& {
+      return warp_stage()[chunk ^ (chunk / 8 % kChunks)];  // off each other's banks
+    };
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) {
+      const uint32_t* words = &pack.words[4 * i];
+      staged(threadIdx.x % kWarpSize * kChunks + i) = {words[0], words[1], words[2], words[3]};
+    }
+    __syncwarp();
+    uint4* first = reinterpret_cast<uint4*>(to) - lane_index() * (kChunks - 1);
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) first[i * kWarpSize] = staged(i * kWarpSize + lane_index());
+  }
+}
+
 /// Neighbouring threads of a warp hold a block of `Block` elements between them.
-/// If `Regular`, every run is full and 16-byte aligned.
+/// If `Regular`, every run is full and 16-byte aligned, and a warp's threads write together.
 template <int Block, bool Regular = false>
 struct Lanes {
   static constexpr int kCount = kRunLength;
@@ -29,7 +60,7 @@ struct Lanes {
   template <class T>
   OTTAVA_DEVICE static void write(T* to, const optim::Run<T, kCount>& run, int count) {
     assume_global(to);
-    if constexpr (Regular) return store(to, packed(run));
+    if constexpr (Regular) return store_together(to, packed(run));
     store_some(to, packed(run), count);
   }
 
@@ -42,6 +73,7 @@ struct Lanes {
   template <class T>
   OTTAVA_DEVICE static void write_padded(T* to, const optim::Run<T, kCount>& run, int count) {
     assume_global(to);
+    if constexpr (Regular) return store_together(to, packed(run));
     if (count > 0) store(to, packed(run));
   }
 

@@ -7,12 +7,13 @@
 
 namespace ottava::cuda {
 
-inline constexpr int kUpdateThreads = 128;
+inline constexpr int kUpdateThreads = kRunThreads;
 inline constexpr int64_t kUpdateTile = kUpdateThreads * kRunLength;
 
 /// The most blocks on a multiprocessor that leave a thread enough registers not to spill.
 template <class S>
-inline constexpr int kUpdateBlocks = std::is_same_v<S, optim::HiF8States> ? 3 : 4;
+inline constexpr int kUpdateBlocks =
+    std::is_same_v<S, optim::HiF8States> || !optim::kHasCodecs<S> ? 3 : 4;
 
 template <class Parameter>
 using UpdateList = TensorList<optim::Update<Parameter>>;
