@@ -64,4 +64,13 @@ def training_pass(layer: nn.Module, x: Tensor, grad_output: Tensor, compile: boo
     torch.autograd.grad(layer(x), sources, grad_output)
     ottava.sync_scales(layer)
     forward = compiled(layer) if compile else layer
-    return lambda: torch.autograd.grad(forward(x), sources, grad_output)
+
+    def job() -> object:
+        return torch.autograd.grad(forward(x), sources, grad_output)
+
+    def on_this_thread() -> object:
+        # A model hands over to a GPU's backward thread once a step, not once a layer.
+        with torch.autograd.set_multithreading_enabled(False):
+            return job()
+
+    return on_this_thread if x.is_cuda else job
