@@ -8,6 +8,7 @@ from torch import nn
 
 from ottava import delayed
 from ottava._checks import require_module
+from ottava.break_even import TOO_SMALL
 from ottava.classes import change_class, derive, original_class
 from ottava.fused import fuse
 from ottava.holding import check_weights, hold_weights
@@ -25,6 +26,7 @@ def convert(
     *,
     exclude: str | Iterable[str] = (),
     filter: Filter | None = None,
+    exclude_small: bool = False,
     weights: str | None = None,
 ) -> Model:
     """Makes a model's linear layers run in FP8, in place, and returns it.
@@ -39,20 +41,21 @@ def convert(
             if an earlier call converted them.
         filter: `filter(module, name)` says whether this call converts a layer. Without it, a
             Hugging Face model's output heads, routers and adapters are left out.
+        exclude_small: also excludes the layers that are too small to gain speed on a GPU.
         weights: "plain" casts a weight in each pass, "cached" once for each change, and "packed"
             keeps it as its FP8 code and one more byte, which a frozen weight goes without.
             Without it, each weight stays as it is held, which at first is "plain".
     """
     require_module(model, "convert")
     recipe = as_recipe(recipe)
-    reasons = select(model, exclude, filter)
+    reasons = select(model, exclude, filter, exclude_small)
     chosen = [layer for layer, reason in reasons.items() if reason is None]
     check_weights(model, chosen, weights, recipe)
 
     for layer, reason in reasons.items():
         if reason is None:
             _to_fp8(layer, recipe)
-        elif reason == EXCLUDED or not isinstance(layer, Float8Layer):
+        elif reason in (EXCLUDED, TOO_SMALL) or not isinstance(layer, Float8Layer):
             _to_high_precision(layer, reason)
     hold_weights(model, chosen, weights, recipe)
     fuse(model)

@@ -9,6 +9,7 @@ from torch.nn.utils import parametrize
 
 from ottava import huggingface
 from ottava._ops import FLOAT_DTYPES
+from ottava.break_even import TOO_SMALL, too_small
 from ottava.experts.layers import RoutedExperts
 from ottava.forwards import has_device_hook, has_own_forward, is_offloaded
 from ottava.layer import Float8Layer
@@ -34,6 +35,18 @@ def weight_names(layer: nn.Module) -> tuple[str, ...]:
     if isinstance(layer, Float8Layer):
         return layer.weight_names
     return huggingface.stacked_weights(layer) or ("weight",)
+
+
+def weight_shape(layer: nn.Module) -> tuple[int, ...]:
+    """Of a candidate's first weight, as that is stored."""
+    if isinstance(layer, nn.Linear):  # whose weight may be lazy or parametrised
+        return layer.out_features, layer.in_features
+    return tuple(getattr(layer, weight_names(layer)[0]).shape)
+
+
+def small_layers(model: nn.Module) -> set[nn.Module]:
+    """The candidates that are too small for FP8 to make them faster on a GPU."""
+    return too_small(model, {layer: weight_shape(layer) for layer in candidates(model)})
 
 
 def candidates(model: nn.Module) -> dict[nn.Module, list[str]]:
@@ -86,11 +99,14 @@ def _has_usual_forward(layer: nn.Module) -> bool:
 
 
 def select(
-    model: nn.Module, exclude: str | Iterable[str], filter: Filter | None
+    model: nn.Module, exclude: str | Iterable[str], filter: Filter | None, exclude_small: bool
 ) -> dict[nn.Module, str | None]:
     """For each candidate, why it stays in high precision, or None. Changes nothing."""
     if filter is not None and not callable(filter):
         raise TypeError(f"filter must be a function of (module, name), not {filter!r}")
+    if exclude_small not in (False, True):
+        raise TypeError(f"exclude_small must be True or False, not {exclude_small!r}")
+    small = small_layers(model) if exclude_small else set()
     excluded = _excluded(model, [exclude] if isinstance(exclude, str) else exclude)
     blocked = obstacles(model)
     sensitive = huggingface.sensitive_layers(model) if filter is None else {}
@@ -100,7 +116,7 @@ def select(
             return EXCLUDED
         if filter is not None and not all(filter(layer, name) for name in names):
             return FILTERED
-        return blocked.get(layer) or sensitive.get(layer)
+        return blocked.get(layer) or sensitive.get(layer) or (TOO_SMALL if layer in small else None)
 
     return {layer: reason(layer, names) for layer, names in candidates(model).items()}
 

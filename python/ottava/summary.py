@@ -8,10 +8,11 @@ from ottava._checks import require_module
 from ottava._dtensor import local_part
 from ottava._ops import ops
 from ottava._tables import aligned
+from ottava.break_even import TOO_SMALL
 from ottava.distributed.fsdp import shard_of
 from ottava.fused import fusion_notes
 from ottava.layer import Float8Layer
-from ottava.selection import candidates, obstacles, weight_names
+from ottava.selection import candidates, obstacles, small_layers, weight_names, weight_shape
 from ottava.weights import Float8Weight, mode_of
 from ottava.weights.cached import Cached
 
@@ -27,6 +28,7 @@ class LayerSummary:
         weights: "plain", "cached" or "packed".
         hits: how often a cached FP8 form was used again.
         misses: how often one was cast.
+        too_small: whether FP8 cannot make it faster, even on FP8 tensor cores.
     """
 
     name: str
@@ -38,6 +40,7 @@ class LayerSummary:
     weights: str
     hits: int
     misses: int
+    too_small: bool
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,28 +72,34 @@ class Summary:
             f"{len(fp8)} of {len(self.layers)} linear layers run in FP8, "
             f"with {share:.0%} of their parameters."
         )
+        if small := sum(layer.too_small for layer in fp8):
+            lines.append(
+                f"{small} of those would be faster in bf16 on a GPU; "
+                "convert(exclude_small=True) leaves them out."
+            )
         return "\n".join(lines)
 
 
 def summary(model: nn.Module) -> Summary:
     """Describes each of a model's linear layers."""
     require_module(model, "summary")
-    blocked, fusion = obstacles(model), fusion_notes(model)
+    blocked, fusion, small = obstacles(model), fusion_notes(model), small_layers(model)
     return Summary(
         tuple(
-            _describe(layer, names[0], blocked.get(layer), fusion.get(layer))
+            _describe(layer, names[0], blocked.get(layer), fusion.get(layer), layer in small)
             for layer, names in candidates(model).items()
         )
     )
 
 
 def _describe(
-    layer: nn.Module, name: str, obstacle: str | None, fusion: str | None
+    layer: nn.Module, name: str, obstacle: str | None, fusion: str | None, small: bool
 ) -> LayerSummary:
     held = [p for p in layer.parameters() if not nn.parameter.is_lazy(p)]
     recipe, note = None, obstacle or vars(layer).get("_fp8_skipped", "not converted")
     if isinstance(layer, Float8Layer) and obstacle is None:
         recipe, note = str(layer.recipe), _how_it_runs(layer)
+        note += f"; {TOO_SMALL}" if small else ""
         note += f"; {fusion}" if fusion else ""
     # Through `_parameters`, since reading a parametrised weight would compute it.
     weights = [p for key in weight_names(layer) if (p := layer._parameters.get(key)) is not None]
@@ -102,7 +111,7 @@ def _describe(
         note += "; cast at each use while another tensor, such as a state dict's, shares its memory"
     return LayerSummary(
         name,
-        _shape(layer),
+        weight_shape(layer),
         recipe,
         note,
         sum(p.numel() for p in held),
@@ -110,13 +119,8 @@ def _describe(
         mode_of(weights[0]) if weights else "plain",
         sum(count.hits for count in counts),
         sum(count.misses for count in counts),
+        small,
     )
-
-
-def _shape(layer: nn.Module) -> tuple[int, ...]:
-    if isinstance(layer, nn.Linear):
-        return layer.out_features, layer.in_features
-    return tuple(getattr(layer, weight_names(layer)[0]).shape)
 
 
 def _bytes(parameter: Tensor) -> int:

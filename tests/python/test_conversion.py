@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import ottava
+from ottava.fused import Projections
 from reference import assert_identical, error
 
 
@@ -69,6 +70,24 @@ def test_exclude_and_filter():
     assert recipes(model) == {"body.0": "hif8", "body.1": None, "head": "hif8"}
     assert type(model["body"][1]) is nn.Linear
     assert "excluded" in str(ottava.summary(model))
+
+
+def test_small_layers_are_marked_and_can_be_left_out():
+    with torch.device("meta"):
+        layers = {"square": nn.Linear(2048, 2048), "thin": nn.Linear(4096, 256)}
+        model = nn.ModuleDict(layers | {"shared": Projections(4096, [4096, 256])})
+    described = ottava.summary(ottava.convert(model))
+    assert [layer.name for layer in described.layers if layer.too_small] == ["thin"]
+    assert "1 of those would be faster in bf16" in str(described)
+
+    described = ottava.summary(ottava.convert(model, exclude_small=True))
+    assert type(model["thin"]) is nn.Linear
+    assert [layer.note for layer in described.layers if not layer.recipe] == [
+        "too small to gain speed"
+    ]
+    assert "faster in bf16" not in str(described)
+    with pytest.raises(TypeError, match="exclude_small must be True or False"):
+        ottava.convert(model, exclude_small="no")
 
 
 def test_a_layer_is_excluded_under_any_of_its_names():
