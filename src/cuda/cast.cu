@@ -51,13 +51,23 @@ OTTAVA_DEVICE void find_scales(const CastPlan& plan, Tile tile, CastMemory<T>& m
   const int line = static_cast<int>(threadIdx.x % kTileSide);
   const Matrix& scales = side.oriented.out.scales;
   if (!side.is_wanted()) return;
+  // A line's four MX scales go in one store if they are neighbours, since each costs a sector.
+  const bool in_fours = scales.dtype == DType::kE8M0 && side.lines.along_shift == kCellShift &&
+                        scales.cols % kLineCells == 0 && has_aligned_rows(scales, kLineCells);
+  uint32_t four = 0;
   side.lines.for_each_segment(tile, line, [&](const Segment& segment) {
     const float basis = Measured ? float_of(memory.maxima.of_block(side.lines, segment.cell, line))
                                  : side.oriented.basis_at(segment.block_row, segment.block_col);
     const float scale = plan.job.scaling.scale(basis);
     if (segment.starts_block && segment.block_row < scales.rows &&
         segment.block_col < scales.cols) {
-      store_scale(scales, segment.block_row, segment.block_col, scale);
+      four |= uint32_t{from_float<E8M0>(scale).bits} << (8 * segment.cell);
+      if (!in_fours) {
+        store_scale(scales, segment.block_row, segment.block_col, scale);
+      } else if (segment.cell == kLineCells - 1) {
+        *reinterpret_cast<uint32_t*>(
+            scales.at<E8M0>(segment.block_row, segment.block_col - segment.cell)) = four;
+      }
     }
     multipliers.fill(side.lines, segment.cell, line, multiplier_of(scale));
   });

@@ -12,7 +12,8 @@
 
 namespace ottava::cuda {
 
-inline constexpr int kCellSize = 32;
+inline constexpr int kCellShift = 5;
+inline constexpr int kCellSize = 1 << kCellShift;
 inline constexpr int kLineCells = kTileSide / kCellSize;
 
 /// The side of a block as a shift, which spares the GPU a division; negative if it has none.

@@ -124,6 +124,12 @@ TEST(CudaCast, KeepsNonFiniteValuesAndExtremes) {
   }
 }
 
+TEST(CudaCast, WritesMxScalesFourAtATime) {
+  for (const char* cast : {"e4m3/1x32/pow2", "e4m3/32x32/pow2", "e4m3/32x1/pow2"}) {
+    expect_cpu_results({.cast = cast, .rows = 100, .cols = 256, .padded = false});
+  }
+}
+
 TEST(CudaCast, TakesAnyShapeAlignmentAndLayout) {
   std::minstd_rand engine(11);
   const auto pick = [&](std::initializer_list<int64_t> choices) {
