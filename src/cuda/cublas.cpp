@@ -1,9 +1,11 @@
-// The calls of cuBLASLt. Its heuristic chooses an algorithm once for each shape; nothing is timed.
+// The calls of cuBLASLt. Its heuristic and one rule choose each shape's algorithm; nothing is
+// timed.
 #include "cuda/cublas.h"
 
 #include <array>
 #include <map>
 #include <mutex>
+#include <span>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -90,6 +92,27 @@ struct DevicePlans {
   std::map<GemmShape, cublasLtMatmulHeuristicResult_t> choices;
 };
 
+using Candidates = std::array<cublasLtMatmulHeuristicResult_t, 8>;
+
+// With fast accumulation under one scale, the heuristic's first choice for a large product has a
+// tile that two warp groups share. These smaller ones let them take turns, and are faster.
+cublasLtMatmulHeuristicResult_t best_of(std::span<const cublasLtMatmulHeuristicResult_t> candidates,
+                                        const GemmShape& shape) {
+  const bool applies = shape.fast_accumulation && shape.a.scale_mode == ScaleMode::kScalar &&
+                       current_device().capability == 90 &&
+                       smaller(shape.d.rows, shape.d.cols) >= 2048;
+  for (const auto& candidate : candidates.first(applies ? candidates.size() : 0)) {
+    uint32_t tile = 0;
+    size_t written = 0;
+    check(cublasLtMatmulAlgoConfigGetAttribute(&candidate.algo, CUBLASLT_ALGO_CONFIG_TILE_ID, &tile,
+                                               sizeof(tile), &written),
+          "describe an algorithm");
+    if (tile == CUBLASLT_MATMUL_TILE_128x160 || tile == CUBLASLT_MATMUL_TILE_176x128)
+      return candidate;
+  }
+  return candidates.front();
+}
+
 Plan plan_for(const GemmShape& shape, const Descriptors& call) {
   static std::mutex mutex;
   static std::map<int, DevicePlans> by_device;
@@ -99,16 +122,17 @@ Plan plan_for(const GemmShape& shape, const Descriptors& call) {
   if (const auto found = choices.find(shape); found != choices.end())
     return {handle, found->second};
 
-  cublasLtMatmulHeuristicResult_t choice{};
+  Candidates candidates{};
   int count = 0;
   const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
       handle, call.operation.get(), call.a.get(), call.b.get(), call.d.get(), call.d.get(),
-      preference_for(shape).get(), 1, &choice, &count);
+      preference_for(shape).get(), candidates.size(), candidates.data(), &count);
   std::ostringstream action;
   action << "find an algorithm for a product with " << shape.d.cols << " x " << shape.d.rows
          << " results";
   check(status == CUBLAS_STATUS_SUCCESS && count == 0 ? CUBLAS_STATUS_NOT_SUPPORTED : status,
         action.str().c_str());
+  const auto choice = best_of(std::span(candidates).first(count), shape);
   // The heuristic gives a shape the same answer again, so forgetting changes no result.
   if (choices.size() == kMaxPlans) choices.clear();
   choices.emplace(shape, choice);
