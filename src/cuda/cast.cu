@@ -23,6 +23,7 @@ struct CastPlan {
   Side sides[2];
   bool measures_rows = false;
   bool measures_columns = false;
+  uint32_t tiles_ahead = 0;
   Matrix tile_sums;  // a row of column sums for each row of tiles
 };
 
@@ -155,6 +156,9 @@ __global__ void __launch_bounds__(kTileThreads, kBlocksPerMultiprocessor<T>)
   // Load. Backwards, because the last pass over the input has left its end in the L2 cache.
   const Tile tile = grid[gridDim.x - 1 - blockIdx.x];
   Patch<T> patch = load_patch<T>(job.input, tile);
+  if (blockIdx.x + plan.tiles_ahead < gridDim.x) {
+    prefetch_tile<T>(job.input, grid[gridDim.x - 1 - blockIdx.x - plan.tiles_ahead]);
+  }
   if constexpr (!kHasInstruction<F>) table.fill();
   const bool measures = plan.measures_rows || plan.measures_columns;
   if (!measures) find_scales<false>(plan, tile, memory);
@@ -271,6 +275,7 @@ void cast_to(const Context& context, const CastJob& job) {
   if (job.column_sums)
     tile_sums = {context, DType::kF32, ceil_div(input.rows, kTileSide), input.cols};
   plan.tile_sums = tile_sums;
+  plan.tiles_ahead = current_device().multiprocessors;
   with_float_type(input.dtype, [&]<class T>(T) {
     launch(context, tile_kernel<F, T>, grid.count(), kTileThreads, plan, grid);
   });

@@ -101,6 +101,14 @@ OTTAVA_DEVICE Patch<T> load_patch(const Matrix& matrix, Tile tile) {
   return patch;
 }
 
+/// Two threads for each row bring a tile of 16-bit elements into the L2 cache.
+template <class T>
+OTTAVA_DEVICE void prefetch_tile(const Matrix& matrix, Tile tile) {
+  const int64_t row = tile.row + threadIdx.x / 2;
+  const int64_t col = tile.col + threadIdx.x % 2 * (kTileSide / 2);
+  if (sizeof(T) == 2 && row < matrix.rows && col < matrix.cols) prefetch(matrix.at<T>(row, col));
+}
+
 OTTAVA_DEVICE Patch<uint8_t> transposed(const Patch<uint8_t>& patch) {
   Patch<uint8_t> result;
 #pragma unroll
