@@ -191,7 +191,8 @@ void gated_mlp_forward(const Context& context, const Recipe& recipe, Activation 
   linear_forward(context, recipe, projections);
 
   LinearForward down = layers.back();
-  if (recipe.input && casts_in_gate(context, recipe.input, job)) {
+  // Where it must measure first, the kernel that casts saves no bytes here, and computes twice.
+  if (recipe.input && !wants_amax(recipe.input) && casts_in_gate(context, recipe.input, job)) {
     const ScratchOperand codes(context, job.gate.rows, job.gate.cols, *recipe.input);
     down.input = Matrix::dense(nullptr, job.gate.dtype, job.gate.rows, job.gate.cols);
     down.cast_input = codes;
