@@ -1,5 +1,7 @@
 // RMSNorm, forward and backward. A team of threads reads a row to sum it, and again from cache to
 // write it. A team is a block, or a warp where one covers the row.
+#include <algorithm>
+
 #include "cuda/span.h"
 #include "cuda/warp.h"
 #include "ottava/fused/jobs.h"
@@ -40,18 +42,41 @@ struct Team {
   }
 };
 
-OTTAVA_DEVICE void read(const Matrix& matrix, int64_t row, int64_t col, Span& values) {
-  load_floats(matrix.data, matrix.dtype, row * matrix.row_stride + col, matrix.cols - col, values);
-}
+/// Spans of the matrices of a norm whose input is T. If `kRegular`, all have that dtype and whole,
+/// aligned spans, and there is a weight; testing for each would take half the instructions.
+template <class T, bool kRegular>
+struct Spans {
+  static OTTAVA_DEVICE Pack<T, kSpan> input(const Matrix& matrix, int64_t row, int64_t col) {
+    if constexpr (!kRegular) return load_span<T>(matrix, row, col);
+    return load<kSpan>(static_cast<const T*>(matrix.data) + row * matrix.row_stride + col);
+  }
 
-OTTAVA_DEVICE void write(const Matrix& matrix, int64_t row, int64_t col, const Span& values) {
-  store_floats(matrix.data, matrix.dtype, row * matrix.row_stride + col, matrix.cols - col, values);
-}
+  static OTTAVA_DEVICE void read(const Matrix& matrix, int64_t row, int64_t col, Span& values) {
+    if constexpr (kRegular) return unpack(input(matrix, row, col), values);
+    load_floats(matrix.data, matrix.dtype, row * matrix.row_stride + col, matrix.cols - col,
+                values);
+  }
 
-OTTAVA_DEVICE void read_gains(const fused::Norm& norm, int64_t col, Span& gains) {
-  if (norm.weight) read(norm.weight, 0, col, gains);
+  static OTTAVA_DEVICE void write(const Matrix& matrix, int64_t row, int64_t col,
+                                  const Span& values) {
+    const int64_t offset = row * matrix.row_stride + col;
+    if constexpr (kRegular) return store(static_cast<T*>(matrix.data) + offset, pack_of<T>(values));
+    store_floats(matrix.data, matrix.dtype, offset, matrix.cols - col, values);
+  }
+
+  static OTTAVA_DEVICE void read_gains(const fused::Norm& norm, int64_t col, Span& gains) {
+    const bool has_weight = kRegular || norm.weight;
+    if (has_weight) read(norm.weight, 0, col, gains);
 #pragma unroll
-  for (float& gain : gains) gain = norm.weight ? gain + norm.offset : 1.0F;
+    for (float& gain : gains) gain = has_weight ? gain + norm.offset : 1.0F;
+  }
+};
+
+bool is_regular(const Matrix& input, std::initializer_list<Matrix> others) {
+  const auto fits = [&](const Matrix& matrix) {
+    return matrix && matrix.dtype == input.dtype && has_aligned_rows(matrix, 16);
+  };
+  return input.cols % kSpan == 0 && fits(input) && std::all_of(others.begin(), others.end(), fits);
 }
 
 OTTAVA_DEVICE float rounded(float value, DType dtype) {
@@ -59,9 +84,10 @@ OTTAVA_DEVICE float rounded(float value, DType dtype) {
   return dtype == DType::kF16 ? to_float(from_float<F16>(value)) : value;
 }
 
-template <class T, bool kNarrow>
+template <class T, bool kNarrow, bool kRegular = false>
 __global__ void __launch_bounds__(kThreads) norm_kernel(const __grid_constant__ NormJob job) {
   using Us = Team<kNarrow>;
+  using Io = Spans<T, kRegular>;
   const int64_t row = Us::index();
   const int64_t cols = job.input.cols;
   if (row >= job.input.rows) return;
@@ -69,7 +95,7 @@ __global__ void __launch_bounds__(kThreads) norm_kernel(const __grid_constant__ 
   Us::for_each_span(cols, [&](int64_t col) { prefetch(job.input.at<T>(row, col)); });
   Span squares = {};
   Us::for_each_span(cols, [&](int64_t col) {
-    const auto x = load_span<T>(job.input, row, col);
+    const auto x = Io::input(job.input, row, col);
 #pragma unroll
     for (int i = 0; i < kSpan; ++i) squares[i] += x.value(i) * x.value(i);
   });
@@ -77,15 +103,15 @@ __global__ void __launch_bounds__(kThreads) norm_kernel(const __grid_constant__ 
 
   uint32_t largest = 0;
   Us::for_each_span(cols, [&](int64_t col) {
-    const auto x = load_span<T>(job.input, row, col);
+    const auto x = Io::input(job.input, row, col);
     Span y;
-    read_gains(job.norm, col, y);
+    Io::read_gains(job.norm, col, y);
 #pragma unroll
     for (int i = 0; i < kSpan; ++i) {
       y[i] *= x.value(i) * factor;
-      if (col + i < cols) largest = larger(largest, magnitude_bits(y[i]));
+      if (kRegular || col + i < cols) largest = larger(largest, magnitude_bits(y[i]));
     }
-    write(job.output.values, row, col, y);
+    Io::write(job.output.values, row, col, y);
   });
 
   const Matrix& amax = job.output.amax;
@@ -97,11 +123,12 @@ __global__ void __launch_bounds__(kThreads) norm_kernel(const __grid_constant__ 
 }
 
 // A team walks down a band. Its column sums stay in shared memory, if they fit in `kSharedCols`.
-template <class T, int kSharedCols>
+template <class T, int kSharedCols, bool kRegular = false>
 __global__ void __launch_bounds__(kThreads)
     norm_backward_kernel(const __grid_constant__ NormBackwardJob job) {
   constexpr bool kNarrow = kSharedCols == kNarrowCols;
   using Us = Team<kNarrow>;
+  using Io = Spans<T, kRegular>;
   alignas(16) __shared__ float shared_sums[kNarrow ? kWarps : 1][kSharedCols];
   const int64_t band = Us::index();
   const int64_t first = band * NormBackwardJob::kBandRows;
@@ -118,11 +145,11 @@ __global__ void __launch_bounds__(kThreads)
         prefetch(job.grad_output.at<std::byte>(0, 0) +
                  ((row + 1) * job.grad_output.row_stride + col) * size_of(job.grad_output.dtype));
       }
-      const auto x = load_span<T>(job.input, row, col);
+      const auto x = Io::input(job.input, row, col);
       Span dy;
       Span gains;
-      read(job.grad_output, row, col, dy);
-      read_gains(job.norm, col, gains);
+      Io::read(job.grad_output, row, col, dy);
+      Io::read_gains(job.norm, col, gains);
 #pragma unroll
       for (int i = 0; i < kSpan; ++i) {
         squares[i] += x.value(i) * x.value(i);
@@ -133,15 +160,15 @@ __global__ void __launch_bounds__(kThreads)
     const fused::NormRow line(job.norm, square_sum, Us::sum(products), cols);
 
     Us::for_each_span(cols, [&](int64_t col) {
-      const auto x = load_span<T>(job.input, row, col);
+      const auto x = Io::input(job.input, row, col);
       Span dy;
-      read(job.grad_output, row, col, dy);
+      Io::read(job.grad_output, row, col, dy);
       if (job.grad_input) {
         Span dx;
-        read_gains(job.norm, col, dx);
+        Io::read_gains(job.norm, col, dx);
 #pragma unroll
         for (int i = 0; i < kSpan; ++i) dx[i] = line.grad_input(x.value(i), dy[i], dx[i]);
-        store_some(job.grad_input.at<T>(row, 0) + col, pack_of<T>(dx), cols - col);
+        Io::write(job.grad_input, row, col, dx);
       }
       if (!job.band_sums) return;
       float* total = job.band_sums.at<float>(band, 0) + col;
@@ -173,15 +200,20 @@ void launch_teams(const Context& context, void (*kernel)(Job), int64_t teams, co
 void norm(const Context& context, const NormJob& job) {
   with_float_type(job.input.dtype, [&]<class T>(T) {
     const bool narrow = job.input.cols <= kNarrowCols;
-    launch_teams(context, narrow ? norm_kernel<T, true> : norm_kernel<T, false>, job.input.rows,
-                 job);
+    const bool regular = is_regular(job.input, {job.norm.weight, job.output.values});
+    const auto wide = regular ? norm_kernel<T, false, true> : norm_kernel<T, false>;
+    launch_teams(context, narrow ? norm_kernel<T, true> : wide, job.input.rows, job);
   });
 }
 
 void norm_backward(const Context& context, const NormBackwardJob& job) {
   with_float_type(job.input.dtype, [&]<class T>(T) {
     const int64_t cols = job.input.cols;
-    const auto wide = cols <= 4096 ? norm_backward_kernel<T, 4096> : norm_backward_kernel<T, 8192>;
+    auto wide = norm_backward_kernel<T, 8192>;
+    if (is_regular(job.input, {job.norm.weight, job.grad_output, job.grad_input})) {
+      wide =
+          cols <= 4096 ? norm_backward_kernel<T, 4096, true> : norm_backward_kernel<T, 8192, true>;
+    }
     launch_teams(context, cols <= kNarrowCols ? norm_backward_kernel<T, kNarrowCols> : wide,
                  ceil_div(job.input.rows, NormBackwardJob::kBandRows), job);
   });
