@@ -44,6 +44,11 @@ def _(
     )
 
 
+@register_fake("ottava::rotate")
+def _(input: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
+    return input.new_empty(input.shape)
+
+
 @register_fake("ottava::gate_forward")
 def _(projected: Tensor, activation: str) -> Tensor:
     return projected.new_empty(*projected.shape[:-1], projected.shape[-1] // 2)

@@ -74,6 +74,13 @@ def _is_from(package: str, function: Any) -> bool:
     return True
 
 
+def is_transformers_own(function: Any) -> bool:
+    """Whether a function is unpatched. The `kernels` package turns some into modules."""
+    if isinstance(function, torch.nn.Module):
+        return type(function).__module__.startswith("transformers.")
+    return function is not None and _is_from("transformers", function)
+
+
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def kind_of(cls: Any) -> str | None:
     """What a class computes. None for any other class, for a subclass, and for a patched one."""

@@ -8,12 +8,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ottava.fused.conditions import activation_of, are_local, is_watched, layers_obstacle, norm_of
 from ottava.fused.functional import Normalized, normalize, run_layers
 from ottava.fused.known import kind_of
 from ottava.fused.modules import mlp_group, shared_input
+from ottava.fused.rotary import with_fused_rotary
 
 # For each half of a block: the norm before it, its module, and any norm after it.
 HALVES = {
@@ -113,7 +115,10 @@ class _Half:
             output = run_layers(shared, self.layers, activation)[0]
         else:
             stand_in = self._attention(_LAYER_NAMES[kind], input, shared)
-            output = type(module).forward(stand_in, *args, **kwargs)
+            forward = type(module).forward
+            if not torch.compiler.is_compiling():  # the compiler fuses those itself
+                forward = with_fused_rotary(forward)
+            output = forward(stand_in, *args, **kwargs)
         for recorder in module._forward_hooks.values():
             recorder(module, args, output)
         return output

@@ -4,6 +4,7 @@
 #include "harness/testing.h"
 #include "ottava/fused/block.h"
 #include "ottava/fused/jobs.h"
+#include "ottava/fused/rotary.h"
 #include "ottava/observer.h"
 
 namespace ottava::harness {
@@ -30,16 +31,18 @@ ScratchMatrix zeros(const Context& context, int64_t rows, int64_t cols) {
 
 TEST(CudaFused, NormMatchesTheCpu) {
   unsigned n = 0;
-  for (const int64_t cols : {1, 100, 256, 257, 1000, 2049, 4096, 4104, 8201}) {
-    for (const Placement at : {Placement{}, Placement{1, 3}}) {
+  for (const int64_t cols : {1, 100, 256, 257, 1000, 2049, 4096, 4104, 8200, 8201}) {
+    for (const int kind : {0, 1, 2}) {  // mixed dtypes, misaligned too, and neither
+      const Placement at = kind == 1 ? Placement{1, 3} : Placement{};
       SCOPED_TRACE(testing::Message() << cols << " columns, offset " << at.offset);
       const int64_t rows = cols <= 100 ? 133 : cols < 4000 ? 18 : 3;
-      const DType in = kDTypes[++n % 3];
-      const DType out = kDTypes[n / 3 % 3];
+      const DType in = kDTypes[++n % 4 % 3];
+      const DType out = kind == 2 ? in : kDTypes[n / 3 % 3];
       expect_same_on_both([&](const Context& context) {
         const ScratchMatrix x = random_matrix(context, in, rows, cols, n, at);
         const ScratchMatrix dy = random_matrix(context, out, rows, cols, n + 1, at);
-        const ScratchMatrix weight = random_matrix(context, kDTypes[n / 2 % 3], 1, cols, n + 2, at);
+        const ScratchMatrix weight =
+            random_matrix(context, kind == 2 ? in : kDTypes[n / 2 % 3], 1, cols, n + 2, at);
         if (n % 7 == 0) x.store(1, 0, float_of(kInfinityBits));
         const fused::Norm norm{n % 5 == 0 ? Matrix{} : Matrix(weight), 1e-5F,
                                n % 4 == 0 ? 1.0F : 0.0F};
@@ -86,6 +89,24 @@ TEST(CudaFused, GateMatchesTheCpu) {
           return results;
         });
       }
+    }
+  }
+}
+
+TEST(CudaFused, RotationMatchesTheCpu) {
+  unsigned n = 0;
+  for (const int64_t size : {2, 20, 128, 600}) {
+    for (const Placement at : {Placement{}, Placement{}, Placement{1, 3}}) {
+      const DType dtype = kDTypes[++n % 5 % 3];
+      expect_same_on_both([&](const Context& context) {
+        const Results in = {random_matrix(context, dtype, 6, 9 * size, n, at),
+                            random_matrix(context, dtype, 3, size, n + 1, at),
+                            random_matrix(context, dtype, 3, size, n + 2, at)};
+        Results results = {make_matrix(context, dtype, 6, 9 * size, at)};
+        fused::rotate(context, {in[0], in[1], in[2], results[0], n % 2 == 0});
+        synchronize();
+        return results;
+      });
     }
   }
 }

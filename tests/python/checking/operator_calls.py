@@ -62,6 +62,9 @@ _kept = []
 
 
 def _call_the_rest(device):
+    torch.ops.ottava.rotate(
+        torch.randn(2, 3, 40, device=device), *torch.randn(2, 1, 3, 20, device=device), True
+    )
     x = torch.randn(40, 24, device=device)
     cast = "e4m3/32x1/amax"
     q = ottava.quantize(x, block=(32, 1), both_layouts=True)
