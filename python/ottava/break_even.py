@@ -9,7 +9,7 @@ TOO_SMALL = "too small to gain speed"
 
 # For each token, FP8 saves time in proportion to inputs x outputs, and its casts cost time in
 # proportion to inputs + outputs. They balance at this ratio; see docs/performance.md.
-BREAK_EVEN = 512
+BREAK_EVEN = 576
 
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 
