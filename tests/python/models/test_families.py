@@ -75,7 +75,7 @@ def test_generate(name, mode, tiny, batch):
 def test_gradient_checkpointing(name, reentrant, tiny, batch):
     plain = ottava.convert(tiny(name), "delayed").train()
     model = copy.deepcopy(plain)
-    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     for each in (plain, model):
         torch.manual_seed(0)
         each(**batch(each), use_cache=False).loss.backward()
