@@ -92,6 +92,20 @@ def test_a_row_stands_beside_its_fastest_peer_and_its_floor(report, tmp_path, ca
     assert Path("p.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_headline_needs_a_step_and_layers(report, tmp_path, capsys):
+    path = Path(write_results(tmp_path / "a.json", {"ottava": 1.0}))
+    with pytest.raises(SystemExit):
+        report([str(path), "--headline", "h.png"])
+    assert "needs the stages" in capsys.readouterr().err
+
+    results = json.loads(path.read_text())
+    row = results["rows"][0] | {"seconds": {"ottava": 1.0, "bf16": 1.5}}
+    results["rows"] = [row, row | {"stage": "compiled step"}]
+    path.write_text(json.dumps(results))
+    assert report([str(path), "--headline", "h.png"]) == 0
+    assert Path("h.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_figures_of_two_machines_are_not_mixed(report, tmp_path, capsys):
     files = [write_results(tmp_path / name, {"ottava": 1.0}, name) for name in ("one", "other")]
     with pytest.raises(SystemExit):
