@@ -1,7 +1,7 @@
 """Gradients summed over ranks as scaled fp16: two bytes an element, and no overflow."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import cache
 from typing import Any
 
@@ -70,8 +70,13 @@ def _reduce_bucket(group: dist.ProcessGroup, bucket: GradBucket) -> torch.future
     return done
 
 
+def _all_reduce(tensor: Tensor, group: dist.ProcessGroup, op: Any, async_op: bool = False) -> None:
+    """The reduction between HSDP's replicas."""
+    all_reduce_in_fp16(tensor, group, _factor(op, group))
+
+
 class _Reduced(Tensor):
-    """FSDP2's buffer. It has no hook in place of the all-reduce between HSDP's replicas."""
+    """FSDP2's buffer, through which we reach that reduction where torch has no hook for it."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -79,8 +84,7 @@ class _Reduced(Tensor):
             # A user's all-reduce hook gets this buffer too, and may do anything with it.
             if func is not dist.all_reduce or kwargs["async_op"] or kwargs["op"] not in _SUMS:
                 return func(*args, **kwargs or {})
-            group = as_group(kwargs["group"])
-            return all_reduce_in_fp16(args[0], group, _factor(kwargs["op"], group))
+            return _all_reduce(args[0], as_group(kwargs["group"]), kwargs["op"])
 
 
 class _ReduceScatter:
@@ -112,3 +116,6 @@ def reduce_in_fp16(model: nn.Module) -> None:
                 module.register_comm_hook(module.process_group, _reduce_bucket)
         elif isinstance(module, FSDPModule):
             module.set_custom_reduce_scatter(_ReduceScatter())  # type: ignore[arg-type]
+            if hasattr(module, "set_custom_all_reduce"):
+                with suppress(ValueError):  # a unit without replicas
+                    module.set_custom_all_reduce(_all_reduce)
