@@ -7,6 +7,7 @@
 
 #include "ottava/error.h"
 #include "ottava/observer.h"
+#include "slice.h"
 
 namespace ottava {
 namespace {
@@ -25,12 +26,8 @@ struct Slice {
   Buffer decoded;
 };
 
-// `rows` must start at a block's first row.
-Quantized slice_blocks(Quantized matrix, Range rows) {
-  const int64_t height = matrix.block.rows;
-  matrix.codes = matrix.codes.slice_rows(rows.first, rows.count);
-  matrix.scales =
-      matrix.scales.slice_rows(Block::index(height, rows.first), Block::count(height, rows.count));
+Quantized unpadded_slice(Quantized matrix, Range rows) {
+  matrix = slice_blocks(matrix, rows.first, rows.count);
   matrix.scales.cols = Block::count(matrix.block.cols, matrix.codes.cols);
   matrix.padded = false;
   return matrix;
@@ -40,9 +37,9 @@ Slice slice_rows(const Context& context, const Operand& operand, Range rows, DTy
   if (!operand.is_fp8) return {operand.dense.slice_rows(rows.first, rows.count)};
   const Quantized& matrix = operand.fp8;
   const int64_t lead = matrix.block.rows == Block::kWhole ? 0 : rows.first % matrix.block.rows;
-  if (lead == 0 || rows.count == 0) return {slice_blocks(matrix, rows)};
+  if (lead == 0 || rows.count == 0) return {unpadded_slice(matrix, rows)};
 
-  const Quantized blocks = slice_blocks(matrix, {rows.first - lead, rows.count + lead});
+  const Quantized blocks = unpadded_slice(matrix, {rows.first - lead, rows.count + lead});
   const bool exact_in_bf16 = matrix.power_of_two_scales && precision == DType::kBF16;
   const Matrix& codes = blocks.codes;
   const ScratchMatrix storage(context, exact_in_bf16 ? DType::kBF16 : DType::kF32, codes.rows,

@@ -6,6 +6,7 @@
 #include "ottava/cast.h"
 #include "ottava/error.h"
 #include "ottava/jobs.h"
+#include "slice.h"
 
 namespace ottava {
 namespace {
@@ -29,6 +30,30 @@ void require_writable(const Packed& weight) {
           "a packed weight needs its remainder to be written");
 }
 
+void recast(const Context& context, const Packed& input, const CastSpec& spec,
+            const Quantized& out) {
+  const Matrix& codes = input.operand.codes;
+  const DType exact = input.remainder == nullptr ? DType::kBF16 : DType::kF32;
+  const ScratchMatrix values(context, exact, codes.rows, codes.cols);
+  unpack(context, input, {values.data, values.dtype});
+  cast(context, values, spec, {}, out, {.role = kWeight});
+}
+
+// A thread's band of values stays in its cache, where a whole copy would need fresh pages.
+void recast_in_bands(const Context& context, const Packed& input, const CastSpec& spec,
+                     const Quantized& out) {
+  constexpr int64_t kBand = 128;
+  const Matrix& codes = input.operand.codes;
+  context.parallel_for(ceil_div(codes.rows, kBand), 1, [&](int64_t begin, int64_t end) {
+    for (int64_t first = begin * kBand; first < end * kBand; first += kBand) {
+      const int64_t rows = smaller(kBand, codes.rows - first);
+      Packed band{slice_blocks(input.operand, first, rows)};
+      if (input.remainder != nullptr) band.remainder = input.remainder + first * codes.cols;
+      recast(context, band, spec, slice_blocks(out.t(), first, rows).t());
+    }
+  });
+}
+
 }  // namespace
 
 void pack(const Context& context, optim::Dense values, const Packed& out, const uint32_t* key) {
@@ -48,10 +73,9 @@ void transpose(const Context& context, const Packed& input, const CastSpec& spec
                const Quantized& out) {
   const Matrix& codes = input.operand.codes;
   if (codes && spec.block == spec.block.t()) return repack(context, input.operand.t(), out);
-  const DType exact = input.remainder == nullptr ? DType::kBF16 : DType::kF32;
-  const ScratchMatrix values(context, exact, codes.rows, codes.cols);
-  unpack(context, input, {values.data, values.dtype});
-  cast(context, values, spec, {}, out, {.role = kWeight});
+  const bool in_bands = codes && fits_in_tile(spec.block) &&
+                        context.device_type() == DeviceType::kCpu && context.observer == nullptr;
+  (in_bands ? recast_in_bands : recast)(context, input, spec, out);
 }
 
 void update(const Context& context, std::span<const optim::Update<Packed>> updates,

@@ -63,7 +63,7 @@ def test_other_values_go_to_the_nearest_of_the_grid(device, format):
     assert np.array_equal(stored, np.stack([fine[:-1], fine[1:]]))
 
 
-@pytest.mark.parametrize("shape", [(1, 1), (3, 7), (130, 100), (33, 272)])
+@pytest.mark.parametrize("shape", [(1, 1), (3, 7), (390, 100), (33, 272)])
 def test_passes_equal_those_on_its_values_under_powers_of_two(device, recipe, shape):
     spread = torch.logspace(-3, 3, shape[0], device=device)[:, None]
     layer = packed(torch.randn(shape, device=device) * spread, recipe)
