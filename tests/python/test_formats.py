@@ -51,6 +51,17 @@ def test_every_code_decodes(format, dtype, device):
 
 
 @pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("block", [(1, -1), (1, 32), (1, 48), (32, 32), (40, 64), (32, 1)])
+@pytest.mark.parametrize("reach", [100, 120])
+def test_bf16_values_under_powers_of_two_are_the_fp32_ones_rounded(format, block, reach, device):
+    codes = torch.randint(256, (70, 2100), dtype=torch.uint8, device=device)
+    shape = ottava.quantize(torch.ones_like(codes, dtype=torch.float32), block=block).scales.shape
+    scales = torch.randint(-reach, 101, shape).float().exp2().to(device)
+    q = ottava.Float8Tensor(codes, scales, format, block)
+    reference.assert_identical(q.dequantize(torch.bfloat16), q.dequantize().bfloat16())
+
+
+@pytest.mark.parametrize("format", FORMATS)
 def test_fp32_neighbours_of_every_tie_round_correctly(format, device):
     codes = torch.arange(128, dtype=torch.uint8)
     grid = ottava.Float8Tensor(codes, torch.ones(1), format).dequantize()
