@@ -171,7 +171,8 @@ void encode_tile(const Staged& staged, Block block, TileScales& scales, uint8_t*
 
 // A square tile's results are short pieces of many rows, each of which would miss the cache.
 OTTAVA_INLINE void prefetch_results(const CastJob& job, const Tile& tile) {
-  if (!job.column_major.out) return;
+  // Short columns follow each other in memory, where the hardware finds them.
+  if (!job.column_major.out || job.column_major.out.codes.col_stride < kTileSide) return;
   for (int64_t col = tile.col; col < tile.col + tile.cols; ++col) {
     prefetch(job.column_major.out.codes.at<uint8_t>(tile.row, col), tile.rows);
   }

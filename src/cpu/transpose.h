@@ -35,6 +35,10 @@ OTTAVA_INLINE void transpose_16x16(const T* from, int64_t from_stride, T* to, in
 /// to[col][row] = from[row][col]. Finishes a few rows of `to` before it starts others.
 OTTAVA_INLINE void transpose_bytes(const uint8_t* from, int64_t from_stride, uint8_t* to,
                                    int64_t to_stride, int64_t rows, int64_t cols) {
+  if (rows == 1 && to_stride == 1) {
+    std::memcpy(to, from, cols);
+    return;
+  }
   const int64_t whole_rows = rows / 16 * 16;
   const int64_t whole_cols = cols / 16 * 16;
   for (int64_t col = 0; col < whole_cols; col += 16) {
