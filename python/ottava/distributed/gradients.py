@@ -118,4 +118,4 @@ def reduce_in_fp16(model: nn.Module) -> None:
             module.set_custom_reduce_scatter(_ReduceScatter())  # type: ignore[arg-type]
             if hasattr(module, "set_custom_all_reduce"):
                 with suppress(ValueError):  # a unit without replicas
-                    module.set_custom_all_reduce(_all_reduce)
+                    module.set_custom_all_reduce(_all_reduce)  # type: ignore[operator]
