@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch._dynamo.eval_frame import skip_code
 
 _FAMILIES = {
     "llama": "Llama",
@@ -85,3 +86,7 @@ def is_transformers_own(function: Any) -> bool:
 def kind_of(cls: Any) -> str | None:
     """What a class computes. None for any other class, for a subclass, and for a patched one."""
     return _kind(cls, cls.forward)
+
+
+# After a graph break the compiler would take it for a frame of its own, and warn about the cache.
+skip_code(kind_of.__code__)

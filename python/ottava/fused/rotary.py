@@ -5,10 +5,11 @@ finds ours instead, so the module itself is never patched.
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, update_wrapper
 from types import CellType, FunctionType
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd import Function
 
@@ -73,15 +74,31 @@ class _Namespace(dict[str, Any]):
         return run(q, cos, sin), run(k, cos, sin)
 
 
-@cache
-def with_fused_rotary(forward: Any) -> Callable[..., Any]:
-    """A copy of an attention's forward, and of each decorator around it."""
+def _holds(cell: CellType, value: object) -> bool:
+    try:
+        return cell.cell_contents is value
+    except ValueError:  # the cell is empty
+        return False
+
+
+def _copy(forward: Any) -> Callable[..., Any]:
     namespace, cells = forward.__globals__, forward.__closure__
     if (inner := getattr(forward, "__wrapped__", None)) is not None:
-        replaced = CellType(with_fused_rotary(inner))
-        cells = cells and tuple(replaced if c.cell_contents is inner else c for c in cells)
+        replaced = CellType(_copy(inner))
+        cells = cells and tuple(replaced if _holds(cell, inner) else cell for cell in cells)
     elif _NAME in namespace:
         namespace = _Namespace(namespace)
     copy = FunctionType(forward.__code__, namespace, None, forward.__defaults__, cells)
     copy.__kwdefaults__ = forward.__kwdefaults__
-    return copy
+    return update_wrapper(copy, forward)
+
+
+@cache
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def with_fused_rotary(forward: Any) -> Any:
+    """A copy of an attention's forward, and of each decorator around it.
+
+    The compiler must never see it, even after giving up on the caller: it reads globals as a plain
+    dict, and would share what it compiled between the copy and the original.
+    """
+    return torch.compiler.disable(_copy(forward))

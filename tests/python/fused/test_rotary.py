@@ -1,5 +1,8 @@
 """Rotary positions in fused attention."""
 
+import functools
+import inspect
+
 import pytest
 import torch
 
@@ -47,6 +50,18 @@ def test_a_converted_llama_uses_it(device, calls):
     assert calls == [False, False, True, True]
 
 
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generation_with_padded_rows_equals_transformers_rotation(device, monkeypatch, cache):
+    model, tokens = small_llama(device).eval(), torch.randint(32, (2, 9), device=device)
+    mask = torch.ones_like(tokens)
+    mask[0, :4] = 0  # so that the rows' positions differ
+    options = {"max_new_tokens": 3, "cache_implementation": cache, "disable_compile": True}
+    options |= {"attention_mask": mask, "output_logits": True, "return_dict_in_generate": True}
+    found = torch.stack(model.generate(tokens, **options).logits)
+    monkeypatch.setattr(rotary, "_fits", lambda *_: False)
+    assert error(found, torch.stack(model.generate(tokens, **options).logits)) < 0.05
+
+
 @pytest.mark.parametrize("name", ["apply_rotary_pos_emb", "rotate_half"])
 def test_a_patch_is_respected_from_the_next_call(device, calls, monkeypatch, name):
     model, tokens = small_llama(device), torch.randint(32, (2, 9), device=device)
@@ -57,3 +72,45 @@ def test_a_patch_is_respected_from_the_next_call(device, calls, monkeypatch, nam
         assert not torch.equal(model(tokens).logits, before)
         assert not calls
     assert_identical(model(tokens).logits, before)
+
+
+def test_the_compiler_may_meet_the_copy_and_then_the_original(device):
+    """It meets the copy when it has given up on the frame that calls it."""
+    model, x = small_llama(device).model, torch.randn(2, 9, 64, device=device)
+    ottava.convert(model, exclude="*")
+    attention = model.layers[0].self_attn
+    tables = model.rotary_emb(x, torch.arange(9, device=device)[None])
+    original = inspect.unwrap(type(attention).forward)
+    expected = original(attention, x, tables, None)[0]
+
+    @torch.compiler.disable(recursive=False)
+    def call(forward):
+        return forward(attention, x, tables, None)
+
+    torch.compiler.reset()
+    compiled = torch.compile(lambda forward: call(forward)[0], backend="eager")
+    for forward in (rotary.with_fused_rotary(original), original) * 2:
+        assert error(compiled(forward), expected) < 1e-5
+
+
+@pytest.mark.filterwarnings("error:Dynamo")
+def test_a_graph_break_inside_attention(device):
+    model, tokens = small_llama(device), torch.randint(32, (2, 9), device=device)
+    projection = model.model.layers[0].self_attn.o_proj
+    projection.register_forward_hook(torch.compiler.disable(lambda *_: None))
+    expected = model(tokens).logits
+    torch.compiler.reset()
+    assert error(torch.compile(model, backend="eager")(tokens).logits, expected) < 0.05
+
+
+def test_a_decorator_keeps_its_empty_cells_and_sees_the_same_function():
+    def inner():
+        """Text."""
+
+    @functools.wraps(inner)
+    def outer(unset=False):
+        return later if unset else (inner.__qualname__, inner.__doc__)
+
+    assert rotary.with_fused_rotary(outer)() == outer()
+    later = 1
+    assert rotary.with_fused_rotary(outer)(unset=True) == 1
