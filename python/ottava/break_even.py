@@ -1,7 +1,10 @@
 """Which layers are too small for FP8 to make them faster on a GPU."""
 
+from collections.abc import Container
+
 from torch import nn
 
+from ottava.fused.conditions import is_watched
 from ottava.fused.known import kind_of
 from ottava.fused.modules import Projections
 
@@ -14,14 +17,22 @@ BREAK_EVEN = 576
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 
 
-def too_small(model: nn.Module, shapes: dict[nn.Module, tuple[int, ...]]) -> set[nn.Module]:
-    """Those among the layers with these weight shapes. Layers that share a cast count as one."""
+def too_small(
+    model: nn.Module, shapes: dict[nn.Module, tuple[int, ...]], in_fp8: Container[nn.Module]
+) -> set[nn.Module]:
+    """Those among the layers with these weight shapes. Layers that share a cast count as one.
+
+    A group shares none if a layer of it is wrapped or hooked, or if only some are `in_fp8`.
+    """
     sides = {layer: shape[-2:] for layer, shape in shapes.items()}
     for module in model.modules():
-        group = [layer for layer in _sharing_an_input(module) if layer in shapes]
-        outputs = sum(shapes[layer][0] for layer in group)
-        sides |= {layer: (outputs, shapes[layer][1]) for layer in group}
-    return {layer for layer, (a, b) in sides.items() if a * b < BREAK_EVEN * (a + b)}
+        group = _sharing_an_input(module)
+        is_bare = all(layer in shapes and not is_watched(layer) for layer in group)
+        if is_bare and len({layer in in_fp8 for layer in group}) == 1:
+            outputs = sum(shapes[layer][0] for layer in group)
+            sides |= {layer: (outputs, shapes[layer][1]) for layer in group}
+    # A lazy layer has no inputs until it runs.
+    return {layer for layer, (a, b) in sides.items() if 0 < a * b < BREAK_EVEN * (a + b)}
 
 
 def _sharing_an_input(module: nn.Module) -> list[nn.Module]:

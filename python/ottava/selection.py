@@ -1,6 +1,6 @@
 """Which of a model's layers run in FP8, and why the others do not."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from fnmatch import fnmatchcase
 
 from torch import nn
@@ -44,9 +44,9 @@ def weight_shape(layer: nn.Module) -> tuple[int, ...]:
     return tuple(getattr(layer, weight_names(layer)[0]).shape)
 
 
-def small_layers(model: nn.Module) -> set[nn.Module]:
+def small_layers(model: nn.Module, in_fp8: Container[nn.Module]) -> set[nn.Module]:
     """The candidates that are too small for FP8 to make them faster on a GPU."""
-    return too_small(model, {layer: weight_shape(layer) for layer in candidates(model)})
+    return too_small(model, {layer: weight_shape(layer) for layer in candidates(model)}, in_fp8)
 
 
 def candidates(model: nn.Module) -> dict[nn.Module, list[str]]:
@@ -106,7 +106,6 @@ def select(
         raise TypeError(f"filter must be a function of (module, name), not {filter!r}")
     if exclude_small not in (False, True):
         raise TypeError(f"exclude_small must be True or False, not {exclude_small!r}")
-    small = small_layers(model) if exclude_small else set()
     excluded = _excluded(model, [exclude] if isinstance(exclude, str) else exclude)
     blocked = obstacles(model)
     sensitive = huggingface.sensitive_layers(model) if filter is None else {}
@@ -116,9 +115,18 @@ def select(
             return EXCLUDED
         if filter is not None and not all(filter(layer, name) for name in names):
             return FILTERED
-        return blocked.get(layer) or sensitive.get(layer) or (TOO_SMALL if layer in small else None)
+        return blocked.get(layer) or sensitive.get(layer)
 
-    return {layer: reason(layer, names) for layer, names in candidates(model).items()}
+    reasons = {layer: reason(layer, names) for layer, names in candidates(model).items()}
+    if exclude_small:
+        in_fp8 = {
+            layer
+            for layer, why in reasons.items()
+            if why is None or (isinstance(layer, Float8Layer) and why != EXCLUDED)
+        }
+        small = small_layers(model, in_fp8) & in_fp8
+        reasons |= {layer: TOO_SMALL for layer in small if reasons[layer] != FILTERED}
+    return reasons
 
 
 def _excluded(model: nn.Module, patterns: Iterable[str]) -> set[nn.Module]:

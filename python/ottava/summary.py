@@ -74,8 +74,8 @@ class Summary:
         )
         if small := sum(layer.too_small for layer in fp8):
             lines.append(
-                f"{small} of those would be faster in bf16 on a GPU; "
-                "convert(exclude_small=True) leaves them out."
+                f"Too small to gain speed, even on FP8 tensor cores: {small} of those. "
+                "See convert(exclude_small=True)."
             )
         return "\n".join(lines)
 
@@ -83,7 +83,8 @@ class Summary:
 def summary(model: nn.Module) -> Summary:
     """Describes each of a model's linear layers."""
     require_module(model, "summary")
-    blocked, fusion, small = obstacles(model), fusion_notes(model), small_layers(model)
+    blocked, fusion = obstacles(model), fusion_notes(model)
+    small = small_layers(model, {each for each in model.modules() if isinstance(each, Float8Layer)})
     return Summary(
         tuple(
             _describe(layer, names[0], blocked.get(layer), fusion.get(layer), layer in small)
@@ -119,7 +120,7 @@ def _describe(
         mode_of(weights[0]) if weights else "plain",
         sum(count.hits for count in counts),
         sum(count.misses for count in counts),
-        small,
+        small or note == TOO_SMALL,
     )
 
 

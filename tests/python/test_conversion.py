@@ -78,16 +78,39 @@ def test_small_layers_are_marked_and_can_be_left_out():
         model = nn.ModuleDict(layers | {"shared": Projections(4096, [4096, 256])})
     described = ottava.summary(ottava.convert(model))
     assert [layer.name for layer in described.layers if layer.too_small] == ["thin"]
-    assert "1 of those would be faster in bf16" in str(described)
+    assert "even on FP8 tensor cores: 1 of those" in str(described)
 
     described = ottava.summary(ottava.convert(model, exclude_small=True))
     assert type(model["thin"]) is nn.Linear
     assert [layer.note for layer in described.layers if not layer.recipe] == [
         "too small to gain speed"
     ]
-    assert "faster in bf16" not in str(described)
+    assert "exclude_small" not in str(described)
     with pytest.raises(TypeError, match="exclude_small must be True or False"):
         ottava.convert(model, exclude_small="no")
+
+
+def small_names(model):
+    return [layer.name for layer in ottava.summary(model).layers if layer.too_small]
+
+
+@pytest.mark.parametrize("apart", ["excluded", "wrapped", "hooked"])
+def test_layers_that_share_no_cast_are_judged_alone(apart):
+    model = Projections(4096, [4096, 512, 512], device="meta")
+    assert not small_names(model)
+    if apart == "wrapped":
+        model.layers[0] = nn.Sequential(model.layers[0])
+    elif apart == "hooked":
+        model.layers[0].register_forward_hook(lambda *_: None)
+    exclude = ["layers.0"] if apart == "excluded" else []
+    assert small_names(ottava.convert(model, exclude=exclude)) == ["layers.1", "layers.2"]
+    ottava.convert(model, exclude=exclude, exclude_small=True)
+    assert [type(layer) for layer in model.layers[1:]] == [nn.Linear] * 2
+    assert small_names(model) == ["layers.1", "layers.2"]
+
+
+def test_a_lazy_layer_is_not_called_small():
+    assert not small_names(nn.LazyLinear(4096))
 
 
 def test_a_layer_is_excluded_under_any_of_its_names():
