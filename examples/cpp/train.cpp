@@ -130,8 +130,7 @@ void adamw_step(const Context& context, std::span<Parameter* const> parameters, 
     updates.push_back({{parameter->value.data, parameter->value.dtype},
                        {.gradient = gradients.back(),
                         .moments = parameter->moments.data,
-                        .step = &parameter->step,
-                        .noise = {.identity = updates.size()}}});
+                        .step = &parameter->step}});
   }
   double squared_norm = 0.0;
   optim::Verdict verdict;

@@ -23,7 +23,7 @@ struct PackJob {
     values.load<Lanes>(extent, loaded);
     optim::Seeds<Lanes> noises;
     const bool stochastic = key != nullptr;
-    const uint32_t mixed = stochastic ? optim::noise_key({*key}, 0) : 0;
+    const uint32_t mixed = stochastic ? optim::noise_key(*key) : 0;
     OTTAVA_EACH_LANE
     for (int i = 0; i < Lanes::kCount; ++i) {
       const uint32_t seed = optim::noise_seed(mixed, static_cast<uint32_t>(first) + i);

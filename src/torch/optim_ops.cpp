@@ -73,31 +73,45 @@ Tensor judge_step_op(const Tensor& squared_norm, const OptionalTensor& skips, do
   return verdict;
 }
 
+// `masters` has the master weights of the first parameters, as many as have one.
 void adamw_update_op(Tensors parameters, Tensors gradients, const Tensors& scales,
                      const Tensors& moments, const Tensors& steps,
-                     const std::vector<int64_t>& noise, const Tensor& verdict,
+                     const std::vector<int64_t>& offsets, const Tensor& verdict,
                      const OptionalTensor& device_lr, const std::vector<double>& numbers,
-                     const std::string& states, bool amsgrad, bool maximize) {
+                     const std::string& states, bool amsgrad, bool maximize,
+                     const Tensors& masters) {
   const TorchContext context(verdict);
   const auto settings =
       settings_of(context, verdict, device_lr, numbers, states, amsgrad, maximize);
   const auto slots = slot_views(context, gradient_views(context, gradients, scales), moments, steps,
-                                noise, settings);
+                                offsets, settings);
   require(parameters.size() == slots.size(), "there must be one gradient for each parameter");
+  require(masters.size() <= slots.size(), "there are more master weights than parameters");
 
   // Moments are in logical order, so a parameter in another order is updated through a copy.
   std::vector<std::pair<Tensor, Tensor>> reordered;
   std::vector<optim::Update<optim::Dense>> updates;
-  updates.reserve(slots.size());
+  std::vector<optim::Update<optim::Mastered>> mastered;
+  updates.reserve(slots.size() - masters.size());
+  mastered.reserve(masters.size());
   for (size_t i = 0; i < slots.size(); ++i) {
     if (!is_contiguous(parameters[i])) {
       reordered.emplace_back(parameters[i], contiguous_copy(context, parameters[i], "a parameter"));
       parameters[i] = reordered.back().second;
     }
     const int64_t count = slots[i].gradient.count;
-    updates.push_back({dense_view(context, parameters[i], count, "a parameter"), slots[i]});
+    const optim::Dense parameter = dense_view(context, parameters[i], count, "a parameter");
+    if (i < masters.size()) {
+      require(parameter.dtype != DType::kF32, "only a 16-bit parameter has a master weight");
+      mastered.push_back(
+          {{parameter, float_data(context, masters[i], count, "a master weight")}, slots[i]});
+    } else {
+      updates.push_back({parameter, slots[i]});
+    }
+    optim::check_slot(slots[i]);  // before either list is changed
   }
   optim::update<optim::Dense>(context, updates, settings);
+  optim::update<optim::Mastered>(context, mastered, settings);
   for (auto& [original, copy] : reordered) torch::stable::copy_(original, copy);
 }
 
@@ -178,11 +192,11 @@ optim::Settings settings_of(const TorchContext& context, const Tensor& verdict,
 std::vector<optim::Slot> slot_views(const TorchContext& context,
                                     const std::vector<optim::Gradient>& gradients,
                                     const Tensors& moments, const Tensors& steps,
-                                    const std::vector<int64_t>& noise,
+                                    const std::vector<int64_t>& offsets,
                                     const optim::Settings& settings) {
   const size_t count = gradients.size();
-  require(moments.size() == count && steps.size() == count && noise.size() == 2 * count,
-          "each gradient needs moments, a step count and two numbers for its noise");
+  require(moments.size() == count && steps.size() == count && offsets.size() == count,
+          "each gradient needs moments, a step count and an offset");
   const TorchContext host(torch::stable::Device{torch::headeronly::DeviceType::CPU});
   std::vector<optim::Slot> slots;
   slots.reserve(count);
@@ -193,7 +207,7 @@ std::vector<optim::Slot> slot_views(const TorchContext& context,
         .moments = moments_data(offloaded ? host : context, moments[i], settings.states,
                                 gradients[i].count, settings.amsgrad),
         .step = typed_data<int64_t>(context, steps[i], ScalarType::Long, "a step count"),
-        .noise = {static_cast<uint64_t>(noise[2 * i]), static_cast<uint32_t>(noise[2 * i + 1])},
+        .offset = static_cast<uint32_t>(offsets[i]),
         .offloaded = offloaded,
     });
   }
@@ -210,8 +224,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(ottava, library) {
       "Tensor? overflow) -> Tensor");
   library.def(
       "adamw_update(Tensor(a!)[] parameters, Tensor[] gradients, Tensor[] scales, "
-      "Tensor(b!)[] moments, Tensor(c!)[] steps, int[] noise, Tensor verdict, Tensor? device_lr, "
-      "float[] numbers, str states, bool amsgrad, bool maximize) -> ()");
+      "Tensor(b!)[] moments, Tensor(c!)[] steps, int[] offsets, Tensor verdict, "
+      "Tensor? device_lr, float[] numbers, str states, bool amsgrad, bool maximize, "
+      "Tensor(d!)[] masters) -> ()");
   library.def("decode_moments(Tensor moments, int count, str states, bool amsgrad) -> Tensor");
   library.def("encode_moments(Tensor values, str states) -> Tensor");
   library.def(

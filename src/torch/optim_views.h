@@ -18,11 +18,11 @@ optim::Settings settings_of(const TorchContext& context, const Tensor& verdict,
                             const OptionalTensor& device_lr, const std::vector<double>& numbers,
                             const std::string& states, bool amsgrad, bool maximize);
 
-/// `noise` has an identity and an offset for each tensor.
+/// `offsets` has the index of each shard's first element in its whole parameter.
 std::vector<optim::Slot> slot_views(const TorchContext& context,
                                     const std::vector<optim::Gradient>& gradients,
                                     const Tensors& moments, const Tensors& steps,
-                                    const std::vector<int64_t>& noise,
+                                    const std::vector<int64_t>& offsets,
                                     const optim::Settings& settings);
 
 }  // namespace ottava::binding

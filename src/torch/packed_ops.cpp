@@ -64,7 +64,7 @@ Tensor transpose_op(const Tensor& codes, const Tensor& remainder, int64_t rows, 
 // adamw_update for packed weights. `sides` has the rows and columns of each, and `casts` its cast.
 void update_op(const Tensors& codes, const Tensors& remainders, const std::vector<int64_t>& sides,
                const std::string& casts, Tensors gradients, const Tensors& scales,
-               const Tensors& moments, const Tensors& steps, const std::vector<int64_t>& noise,
+               const Tensors& moments, const Tensors& steps, const std::vector<int64_t>& offsets,
                const Tensor& verdict, const OptionalTensor& device_lr,
                const std::vector<double>& numbers, const std::string& states, bool amsgrad,
                bool maximize) {
@@ -72,7 +72,7 @@ void update_op(const Tensors& codes, const Tensors& remainders, const std::vecto
   const auto settings =
       settings_of(context, verdict, device_lr, numbers, states, amsgrad, maximize);
   const auto slots = slot_views(context, gradient_views(context, gradients, scales), moments, steps,
-                                noise, settings);
+                                offsets, settings);
   require(codes.size() == slots.size() && remainders.size() == slots.size() &&
               sides.size() == 2 * slots.size(),
           "each gradient needs its weight's codes, remainder, rows and columns");
@@ -104,9 +104,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(ottava, library) {
       "transpose_weight(Tensor codes, Tensor remainder, int rows, int cols, str cast) -> Tensor");
   library.def(
       "adamw_update_packed(Tensor(a!)[] codes, Tensor(b!)[] remainders, int[] sides, str casts, "
-      "Tensor[] gradients, Tensor[] scales, Tensor(c!)[] moments, Tensor(d!)[] steps, int[] noise, "
-      "Tensor verdict, Tensor? device_lr, float[] numbers, str states, bool amsgrad, "
-      "bool maximize) -> ()");
+      "Tensor[] gradients, Tensor[] scales, Tensor(c!)[] moments, Tensor(d!)[] steps, "
+      "int[] offsets, Tensor verdict, Tensor? device_lr, float[] numbers, str states, "
+      "bool amsgrad, bool maximize) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(ottava, CompositeExplicitAutograd, library) {

@@ -9,6 +9,7 @@
 
 #include "ottava/context.h"
 #include "ottava/optim/jobs.h"
+#include "ottava/optim/mastered.h"
 
 namespace ottava::optim {
 

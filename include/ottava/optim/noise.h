@@ -1,16 +1,14 @@
-// Counter-based randomness: a function of (parameter, step, element) and of nothing else, so it is
-// the same on every device, thread count and replica, and after a resume.
+// Counter-based randomness, for stochastic rounding.
+//
+// In an update it is a function of an element's step count, index, gradient and weight. Replicas
+// share all four, and so does a resumed run, on any device and thread count. A new optimizer
+// repeats the step counts, so without the last two it would round each element the same way in
+// every round, and the errors would add up instead of cancelling.
 #pragma once
 
 #include "ottava/bits.h"
 
 namespace ottava::optim {
-
-/// Where a tensor's random numbers come from. Replicas must agree on both fields.
-struct NoiseSource {
-  uint64_t identity = 0;  ///< of the parameter
-  uint32_t offset = 0;    ///< of this shard's first element in the parameter, modulo 2^32
-};
 
 /// Each rounding of an element draws from its own stream. The values are odd multipliers.
 enum class Stream : uint32_t {
@@ -24,12 +22,13 @@ inline constexpr uint32_t kNoNoise = 0x80000000U;
 
 inline constexpr uint32_t kGoldenRatio = 0x9E3779B9U;
 
-/// What all elements of a tensor share in one step: SplitMix64's finaliser of step and identity.
-OTTAVA_INLINE uint32_t noise_key(NoiseSource source, uint64_t step) {
-  uint64_t state = step * 0x9E3779B97F4A7C15U + source.identity;
+/// What all elements of a tensor share: SplitMix64's finaliser of a counter, such as the step.
+/// `offset` is the index of a shard's first element in the whole tensor, modulo 2^32.
+OTTAVA_INLINE uint32_t noise_key(uint64_t counter, uint32_t offset = 0) {
+  uint64_t state = counter * 0x9E3779B97F4A7C15U;
   state = (state ^ (state >> 30)) * 0xBF58476D1CE4E5B9U;
   state = (state ^ (state >> 27)) * 0x94D049BB133111EBU;
-  return static_cast<uint32_t>(state >> 32) + source.offset * kGoldenRatio;
+  return static_cast<uint32_t>(state >> 32) + offset * kGoldenRatio;
 }
 
 /// A multiply-xorshift hash of an element's index, up to the last multiplication.

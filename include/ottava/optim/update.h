@@ -27,8 +27,8 @@ struct Slot {
   Gradient gradient;
   void* moments = nullptr;  ///< see StateLayout
   int64_t* step = nullptr;  ///< updates so far
-  NoiseSource noise;
-  bool offloaded = false;  ///< `moments` is in pinned host memory
+  uint32_t offset = 0;      ///< of this shard in the whole parameter; see noise_key
+  bool offloaded = false;   ///< `moments` is in pinned host memory
 };
 
 /// `Parameter` is how the parameter is stored; see Dense.
@@ -101,7 +101,7 @@ OTTAVA_INLINE Coefficients begin_update(const Settings& settings, const Slot& sl
       .reach_of_mean = static_cast<float>(reach * settings.beta1 / sqrt(settings.beta2)),
       .reach_of_gradient =
           static_cast<float>(reach * (1.0 - settings.beta1) / sqrt(1.0 - settings.beta2)),
-      .noise_key = noise_key(slot.noise, step),
+      .noise_key = noise_key(step, slot.offset),
       .amsgrad = settings.amsgrad,
       .rehearsal = settings.rehearsal,
   };
@@ -137,7 +137,7 @@ OTTAVA_INLINE void update_run(const Update<Parameter>& update, const Coefficient
     mean[i] = fmaf(with.first_rate, gradient, mean[i] * with.first_decay);
     root[i] = kHasCodecs<S> ? square_root(square) : sqrtf(square);
     second[i] = stored.hold(square, root[i]);
-    seeds[i] = noise_seed(with.noise_key, static_cast<uint32_t>(first) + i);
+    seeds[i] = noise_seed(with.noise_key + bits_of(gradient), static_cast<uint32_t>(first) + i);
   }
 
   if (with.amsgrad) {
@@ -163,8 +163,10 @@ OTTAVA_INLINE void update_run(const Update<Parameter>& update, const Coefficient
   Floats<Lanes> weights;
   update.parameter.template load<Lanes>(extent, weights);
   OTTAVA_EACH_LANE
-  for (int i = 0; i < Lanes::kCount; ++i)
+  for (int i = 0; i < Lanes::kCount; ++i) {
+    seeds[i] ^= bits_of(weights[i]);  // fresh noise even where the gradient is always the same
     weights[i] = fmaf(weights[i], with.weight_decay, -steps[i]);
+  }
   update.parameter.template store<Lanes>(extent, weights, seeds);
 }
 

@@ -14,9 +14,10 @@ from ottava.distributed import fsdp
 from ottava.distributed.checkpoint import plain_name
 from ottava.distributed.collectives import as_group
 from ottava.distributed.gradients import reduce_in_fp16
-from ottava.distributed.optimizer import inner_optimizer, ranks_of, tie, uses_fp16
+from ottava.distributed.optimizer import inner_optimizer, ranks_of, uses_fp16
 from ottava.layer import STATE_KEY
 from ottava.optim import AdamW
+from ottava.optim.live import ParameterState
 
 GATHER_MODES = ("on-demand", "all")
 
@@ -83,9 +84,11 @@ def _span_stages(
     stepped = {id(p) for options in optimizer.param_groups for p in options["params"]}
     if not stepped.issuperset(map(id, summed)):
         raise ValueError("summed names a parameter that the optimizer does not have")
-    groups = {parameter: as_group(group) for parameter, group in summed.items()}
+    ranks.summed = {parameter: as_group(group) for parameter, group in summed.items()}
     ranks.stages = stages
-    tie(inner, ranks, groups)
+    for parameter in summed:  # so that the next step works out its weight in the norm
+        if isinstance(held := inner.state.get(parameter), ParameterState):
+            held.slot = None
 
 
 def _find_scales(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -1,7 +1,7 @@
 """What ottava.optim.AdamW needs of other ranks: whole gradients, and the norm of all of them."""
 
 import sys
-from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,8 +15,9 @@ from ottava.distributed.collectives import reachable
 from ottava.distributed.gradients import sum_over
 from ottava.distributed.states import first_element, to_local, to_portable
 from ottava.optim import AdamW
-from ottava.optim.batch import Batch, Slot
+from ottava.optim.batch import Batch
 from ottava.optim.gradient import ScaledGradient
+from ottava.optim.live import Slot
 from ottava.optim.options import Group
 from ottava.optim.state import TORCH_MOMENTS
 from ottava.weights import mode_of
@@ -42,13 +43,16 @@ class Ranks:
         self.partition: dist.ProcessGroup | None = None
         self.stages: dist.ProcessGroup | None = None
         self.summed: dict[Tensor, dist.ProcessGroup] = {}
-        self._sharded: dict[int, DTensor] = {}
 
-    def place(self, parameter: Tensor, slot: Slot, held: dict[str, Any], amsgrad: bool) -> None:
+    def place(self, parameter: Tensor, slot: Slot, held: dict[str, Any]) -> None:
+        """Fills in what a parameter's slot, and the state that it is to get, owe to other ranks."""
+        if self.stages and (tied := self.summed.get(parameter)):
+            pipeline = set(dist.get_process_group_ranks(self.stages))
+            slot.norm_weight = 1 / len(pipeline.intersection(dist.get_process_group_ranks(tied)))
         if not isinstance(parameter, DTensor):
             return
         # torch's flattened state dicts load only the names that the live state has.
-        held |= dict.fromkeys(TORCH_MOMENTS[: 2 + amsgrad])
+        held |= dict.fromkeys(TORCH_MOMENTS[: 2 + slot.layout.amsgrad])
         mesh = parameter.device_mesh
         groups = tuple(
             mesh.get_group(axis)
@@ -58,12 +62,18 @@ class Ranks:
         if groups not in self.shares:
             self.shares.append(groups)
         slot.share, slot.offset = self.shares.index(groups), first_element(parameter)
-        self._sharded[id(parameter)] = parameter
+        slot.as_dtensor = partial(
+            DTensor.from_local,
+            device_mesh=mesh,
+            placements=parameter.placements,
+            shape=parameter.shape,
+            stride=parameter.stride(),
+        )
 
     def finish_gradients(self, groups: list[Group]) -> None:
         """Does the sums that no wrapper does: of partial DTensors, and those in `summed`."""
         pending: dict[dist.ProcessGroup, list[Tensor]] = {}
-        for parameter in self._sharded.values():
+        for parameter in [p for each in groups for p in each["params"] if isinstance(p, DTensor)]:
             for group in _relabel_as_summed(parameter):
                 pending.setdefault(group, []).append(local_gradient(parameter.grad))
         for tied, group in self.summed.items():
@@ -168,29 +178,15 @@ def ranks_of(optimizer: torch.optim.Optimizer) -> Ranks | None:
         return None
     ranks = inner.ranks = inner.ranks or Ranks()
     if inner is not optimizer and ranks.partition is None:
-        _join_partition(optimizer, inner, ranks)
+        _join_partition(optimizer, ranks)
     return ranks
 
 
-def _join_partition(outer: Any, inner: AdamW, ranks: Ranks) -> None:
+def _join_partition(outer: Any, ranks: Ranks) -> None:
     parameters = [parameter for group in outer.param_groups for parameter in group["params"]]
     if outer.parameters_as_bucket_view and any(mode_of(p) == "packed" for p in parameters):
         raise ValueError("packed weights cannot be views: use parameters_as_bucket_view=False")
     ranks.partition = outer.process_group
-    # Each parameter is rounded as it would be without the partition.
-    for identity, parameter in enumerate(parameters):
-        inner.identify(parameter, identity)
-
-
-def tie(optimizer: AdamW, ranks: Ranks, summed: Mapping[Tensor, dist.ProcessGroup]) -> None:
-    """Makes the copies of each parameter count once in the norm, and be rounded alike."""
-    pipeline = set(dist.get_process_group_ranks(ranks.stages)) if ranks.stages else set()
-    for parameter, group in summed.items():
-        identity = reachable(torch.tensor(optimizer.identity_of(parameter), device="cpu"), group)
-        dist.all_reduce(identity, dist.ReduceOp.MIN, group)
-        copies = len(pipeline & set(dist.get_process_group_ranks(group)))
-        optimizer.identify(parameter, int(identity), max(1, copies))
-    ranks.summed = dict(summed)
 
 
 def _before_any_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:

@@ -8,23 +8,8 @@ import torch
 from torch import Tensor
 
 from ottava._ops import ops
+from ottava.optim.live import Slot
 from ottava.optim.options import Group
-from ottava.optim.state import State
-
-
-@dataclass(slots=True)
-class Slot:
-    """What the optimizer keeps for a parameter beside its state. None of it is saved."""
-
-    # Stochastic rounding draws on the step and on these. Replicas must agree on both.
-    identity: int
-    offset: int = 0  # of this shard's first element in the whole parameter
-    # 1/n for a parameter that n of the ranks that sum their norms hold.
-    norm_weight: float = 1.0
-    share: int = 0  # which ranks sum its squares; see ottava.distributed.optimizer
-    # The state as it was last checked, and the options and device that it was checked for.
-    state: State = field(default_factory=dict)
-    checked_for: tuple[Any, ...] = ()
 
 
 @dataclass(slots=True, eq=False)
@@ -36,22 +21,24 @@ class Batch:
     norm_weight: float
     share: int
     scaled: bool
-    is_settled: bool = True  # whether no slot has to be checked again in the next step
     positions: list[int] = field(default_factory=list)  # among the surveyed parameters
-    moments: list[Tensor] = field(default_factory=list)
-    steps: list[Tensor] = field(default_factory=list)
-    noise: list[int] = field(default_factory=list)
+    slots: list[Slot] = field(default_factory=list)
+    offsets: list[int] = field(default_factory=list)
+    master_count: int = 0  # the parameters that have a master weight come first
     # Each step fills these in anew.
     parameters: Sequence[Tensor] = ()
     gradients: Sequence[Tensor] = ()
     scales: Sequence[Tensor] = ()
+    moments: Sequence[Tensor] = ()
+    steps: Sequence[Tensor] = ()
+    masters: Sequence[Tensor] = ()
 
     def add(self, position: int, slot: Slot) -> None:
-        self.is_settled &= bool(slot.checked_for)
-        self.positions.append(position)
-        self.moments.append(slot.state["moments"])
-        self.steps.append(slot.state["step"])
-        self.noise += (slot.identity, slot.offset)
+        place = self.master_count if slot.has_master else len(self.positions)
+        self.master_count += slot.has_master
+        self.positions.insert(place, position)
+        self.slots.insert(place, slot)
+        self.offsets.insert(place, slot.offset)
 
     def add_squared_norm(self, total: Tensor) -> None:
         part = total if total.device == self.device else total.new_zeros((), device=self.device)
@@ -66,26 +53,43 @@ class Batch:
         if isinstance(lr, Tensor) and not lr.is_cpu:
             device_lr, lr = lr.to(self.device, torch.float32), 0.0
         numbers = (lr, *group["betas"], group["eps"], group["weight_decay"])
-        capturing = self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-        if capturing and any(isinstance(number, Tensor) for number in numbers):
-            raise RuntimeError(
-                "a CUDA graph would not see this tensor change: put lr on the GPU, and give "
-                "betas, eps and weight_decay as numbers"
-            )
+        if is_capturing(self.device):
+            if any(isinstance(number, Tensor) for number in numbers):
+                raise RuntimeError(
+                    "a CUDA graph would not see this tensor change: put lr on the GPU, and give "
+                    "betas, eps and weight_decay as numbers"
+                )
+            for slot in self.slots:
+                slot.is_captured = True
         return (
             self.gradients,
             self.scales,
             self.moments,
             self.steps,
-            self.noise,
+            self.offsets,
             verdict.to(self.device),
             device_lr,
             [float(number) for number in numbers],
             group["states"],
             bool(group["amsgrad"]),
             bool(group["maximize"]),
+            self.masters,
         )
 
     def update(self, verdict: Tensor) -> None:
-        ops.adamw_update(self.parameters, *self.arguments(verdict))
+        arguments = self.arguments(verdict)
+        # First, so that no exception can leave a changed parameter under its old version.
         torch.autograd.graph.increment_version(self.parameters)
+        ops.adamw_update(self.parameters, *arguments)
+
+    def unscale(self, loss_scale: Tensor) -> None:
+        """Takes the loss scale out of the gradients, as GradScaler.unscale_ does."""
+        inverse = loss_scale.to(self.device, torch.float64).reciprocal().float()
+        tensors = self.scales if self.scaled else self.gradients
+        torch._amp_foreach_non_finite_check_and_unscale_(
+            list(tensors), torch.zeros_like(inverse), inverse
+        )
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

@@ -1,13 +1,17 @@
-"""Checks a whole `state_dict`, ours or torch.optim.AdamW's, before anything is loaded."""
+"""Lays out a `state_dict`, and checks ours or torch.optim.AdamW's before anything is loaded."""
 
 import copy
+import itertools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
+from ottava._dtensor import local_part
 from ottava.optim.options import OWN_OPTIONS, TORCH_OPTIONS, Group, check_group
-from ottava.optim.state import check_version
+from ottava.optim.state import KEYS, check_version, is_blank
 
 _REQUIRED = ("params", "lr", "betas", "eps", "weight_decay")
 
@@ -30,7 +34,7 @@ def _merged_group(index: int, group: Group, saved: Any) -> Group:
     if renamed and sorted(names) == sorted(map(str, saved_names)):
         raise ValueError(f"group {index} lists this optimizer's parameters in another order")
     check_group(group | {key: value for key, value in saved.items() if key not in OWN_OPTIONS})
-    ignored = ("params", "param_names", "skipped_steps", *OWN_OPTIONS, *TORCH_OPTIONS)
+    ignored = ("params", "skipped_steps", *OWN_OPTIONS, *TORCH_OPTIONS)
     return group | {key: copy.deepcopy(value) for key, value in saved.items() if key not in ignored}
 
 
@@ -62,17 +66,61 @@ def update_groups(groups: list[Group], loaded: list[Group]) -> None:
         group.update(new)
 
 
-def read_states(saved: Mapping[str, Any], groups: list[Group]) -> dict[Tensor, Any]:
-    """Each parameter's saved state, unchecked. One that had none gets an empty dict."""
+def split_state(held: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The optimizer's entries, and the user's."""
+    ours = {key: value for key, value in held.items() if key in KEYS}
+    return ours, {key: value for key, value in held.items() if key not in KEYS}
+
+
+def pack(
+    groups: list[Group], states: Mapping[Any, Any]
+) -> tuple[dict[str, Any], dict[int, dict[str, Any]]]:
+    """A state dict as torch lays it out, and apart from it the user's keys in each state."""
+    saved: dict[str, Any] = {"state": {}, "param_groups": []}
+    users, indices = {}, itertools.count()
+    for group in groups:
+        keys = [next(indices) for _ in group["params"]]
+        saved["param_groups"].append(group | {"params": keys})
+        for parameter, key in zip(group["params"], keys, strict=True):
+            if held := states.get(parameter):
+                saved["state"][key], users[key] = split_state(held)
+    saved["state"] |= {key: held for key, held in states.items() if not isinstance(key, Tensor)}
+    return saved, users
+
+
+def count_states(saved: Mapping[str, Any]) -> int:
+    return sum(isinstance(held, Mapping) and not is_blank(held) for held in saved["state"].values())
+
+
+class SavedStates(NamedTuple):
+    ours: dict[Tensor, Any]  # for each parameter, unchecked; an empty dict if it had none
+    users: dict[Tensor, dict[str, Any]]  # the user's keys in each parameter's state
+    others: dict[Any, Any]  # the user's entries that belong to no parameter
+
+
+def read_states(saved: Mapping[str, Any], groups: list[Group]) -> SavedStates:
     keys = [key for group in saved["param_groups"] for key in group["params"]]
-    states = saved["state"]
-    if len(set(keys)) != len(keys) or not states.keys() <= set(keys):
+    states = dict(saved["state"])
+    found = [states.pop(key, {}) for key in keys]
+    # What is left over under the same type of key as the parameters' was some parameter's.
+    if len(set(keys)) != len(keys) or not set(map(type, keys)).isdisjoint(map(type, states)):
         raise ValueError("its 'state' and 'param_groups' do not name the same parameters")
-    count = sum(state != {} for state in states.values())
+    for index, held in enumerate(found):
+        if not isinstance(held, Mapping):
+            raise ValueError(f"the state of parameter {index} is a {type(held).__name__}")
+    count = count_states(saved)
     if saved.get("state_count", count) != count:
         raise ValueError(f"it was saved with {saved['state_count']} states, and has {count}")
-    parameters = [parameter for group in groups for parameter in group["params"]]
-    return {parameter: states.get(key, {}) for parameter, key in zip(parameters, keys, strict=True)}
+    read = SavedStates({}, {}, copy.deepcopy(states))
+    parameters = (parameter for group in groups for parameter in group["params"])
+    for parameter, held in zip(parameters, found, strict=True):
+        read.ours[parameter], users = split_state(held)
+        read.users[parameter] = _moved(users, local_part(parameter).device)
+    return read
+
+
+def _moved(entries: dict[str, Any], device: torch.device) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device), entries)
 
 
 def read_skipped_steps(saved: Mapping[str, Any]) -> int:

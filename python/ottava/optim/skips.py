@@ -9,12 +9,16 @@ from torch import Tensor
 _PATIENCE = 10
 _PATIENCE_WITH_SCALER = 30
 
+# The steps over which scattered skips are counted. It doubles with each warning.
+_WINDOW = 50
+
 
 class SkipCounter:
     def __init__(self, total: int = 0) -> None:
         self._counts = torch.tensor([total, 0], dtype=torch.int64, device="cpu")
         self._on_host = self._counts
         self._warned_at = 0
+        self._window, self._steps_in_window, self._total_before_window = _WINDOW, 0, total
 
     @property
     def total(self) -> int:
@@ -38,9 +42,20 @@ class SkipCounter:
         patience = _PATIENCE_WITH_SCALER if with_scaler else _PATIENCE
         if in_a_row >= max(patience, 2 * self._warned_at):
             self._warned_at = in_a_row
-            warnings.warn(
-                f"ottava.optim.AdamW has skipped {in_a_row} steps in a row ({total} in all) "
-                "because a gradient was not finite: the model is not learning",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+            _warn(f"{in_a_row} steps in a row ({total} in all)", "is not learning")
+        self._steps_in_window += 1
+        if self._steps_in_window == self._window:
+            skipped = total - self._total_before_window
+            self._steps_in_window, self._total_before_window = 0, total
+            if 2 * skipped > self._window and skipped >= patience and not self._warned_at:
+                self._window *= 2
+                _warn(f"{skipped} of its last {self._window // 2} steps", "is hardly learning")
+
+
+def _warn(skipped: str, effect: str) -> None:
+    warnings.warn(
+        f"ottava.optim.AdamW has skipped {skipped} because a gradient was not finite: "
+        f"the model {effect}",
+        RuntimeWarning,
+        stacklevel=3,
+    )

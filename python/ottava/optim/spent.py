@@ -16,8 +16,8 @@ CANNOT_ACCUMULATE = (
     "checkpointing with use_reentrant=False"
 )
 CANNOT_UNSCALE = (
-    "step_in_backward cannot work with a GradScaler, which shows itself only after the backward "
-    "pass. That pass has put scaled gradients in the moments: make or load the optimizer again"
+    "step_in_backward cannot work with a GradScaler, which must see all gradients before any "
+    "is applied: train in bf16 without a scaler, or set step_in_backward=False"
 )
 _CANNOT_CLIP = (
     "step_in_backward cannot clip or rescale gradients: the backward pass has already applied them"

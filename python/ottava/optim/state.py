@@ -1,29 +1,39 @@
 """One parameter's state: making it, checking it, and converting between its forms.
 
-Ours is a dict of three plain tensors:
+Ours is a dict of plain tensors:
 
     step      int64; the number of updates so far
     moments   uint8; see include/ottava/optim/states.h
     layout    int64; the version, the position of the format in STATES, amsgrad, and the shape
+    master    fp32; only for a small 16-bit parameter. See include/ottava/optim/mastered.h
 
-torch's has `step`, `exp_avg`, `exp_avg_sq` and, with amsgrad, `max_exp_avg_sq`.
+torch's has `step`, `exp_avg`, `exp_avg_sq` and, with amsgrad, `max_exp_avg_sq`. Any other key is
+the user's.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ottava._dtensor import local_part
 from ottava._ops import ops
 from ottava.optim.options import STATES
 from ottava.optim.pinned import pinned_zeros
 
-VERSION = 1
+VERSION = (
+    2  # of a state dict. Version 1 has no master weights, which then start from the parameters
+)
+_LAYOUT_VERSION = 1  # of the bytes in `moments`
+
+# Norm weights and biases are a thousandth of a model. A flat buffer of parameters is a vector too.
+_LARGEST_WITH_MASTER = 16384
 
 State = dict[str, Tensor]
 
 TORCH_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+KEYS = frozenset({"step", "moments", "layout", "master", *TORCH_MOMENTS})
 
 
 class Layout(NamedTuple):
@@ -34,10 +44,24 @@ class Layout(NamedTuple):
     def state_bytes(self) -> int:
         return int(ops.state_bytes(self.shape.numel(), self.states, self.amsgrad))
 
+    def header(self) -> Tensor:
+        numbers = [_LAYOUT_VERSION, STATES.index(self.states), self.amsgrad, *self.shape]
+        return torch.tensor(numbers, dtype=torch.int64, device="cpu")
 
-def check_version(version: Any) -> None:
-    if not isinstance(version, int) or not 1 <= version <= VERSION:
-        raise ValueError(f"its version is {version!r}, and this ottava reads up to {VERSION}")
+
+def needs_master(parameter: Tensor) -> bool:
+    is_small = parameter.dim() <= 1 and parameter.numel() <= _LARGEST_WITH_MASTER
+    return is_small and parameter.dtype != torch.float32
+
+
+def is_blank(state: Mapping[str, Any]) -> bool:
+    """Whether it holds nothing of the optimizer's. A master weight alone is a leftover."""
+    return KEYS.intersection(state.keys()) <= {"master"}
+
+
+def check_version(version: Any, newest: int = VERSION) -> None:
+    if not isinstance(version, int) or not 1 <= version <= newest:
+        raise ValueError(f"its version is {version!r}, and this ottava reads up to {newest}")
 
 
 def _tensor(state: Mapping[str, Any], key: str) -> Tensor:
@@ -55,7 +79,7 @@ def _layout_of(state: Mapping[str, Any]) -> Layout | None:
     if header.dtype != torch.int64 or header.dim() != 1 or len(header) < 3:
         raise ValueError("its 'layout' is damaged")
     version, position, amsgrad, *shape = header.tolist()
-    check_version(version)
+    check_version(version, _LAYOUT_VERSION)
     if not 0 <= position < len(STATES) or amsgrad not in (0, 1):
         raise ValueError("its 'layout' is damaged")
     return Layout(STATES[position], bool(amsgrad), torch.Size(shape))
@@ -79,10 +103,10 @@ def decode(state: Mapping[str, Any], shape: torch.Size, device: torch.device) ->
     """The moments of either form in fp32, one to a row. Refuses a state that is not sound."""
     layout = _layout_of(state)
     if layout is None:
-        names = TORCH_MOMENTS if TORCH_MOMENTS[2] in state else TORCH_MOMENTS[:2]
+        names = TORCH_MOMENTS[: 2 + (state.get(TORCH_MOMENTS[2]) is not None)]
         values = torch.empty(len(names), shape.numel(), dtype=torch.float32, device=device)
         for row, name in zip(values, names, strict=True):
-            moment = _tensor(state, name)
+            moment = local_part(_tensor(state, name))
             _check_shape(moment.shape, shape)
             if not moment.is_floating_point():
                 raise ValueError(f"its '{name}' has dtype {moment.dtype}")
@@ -104,20 +128,85 @@ def decode(state: Mapping[str, Any], shape: torch.Size, device: torch.device) ->
     return values
 
 
-def check(state: Any, layout: Layout, device: torch.device) -> None:
+def check(
+    state: Mapping[str, Any], layout: Layout, device: torch.device, trust_moments: bool = False
+) -> None:
     """Refuses a saved state that `adopt` should not take."""
-    if not isinstance(state, Mapping):
-        raise ValueError(f"it is a {type(state).__name__}, not a dict")
-    if state:
-        _step_of(state)
-        if len(decode(state, layout.shape, device)) == 2 and layout.amsgrad:
-            raise ValueError("it lacks the running maximum that amsgrad needs")
+    if is_blank(state):
+        return
+    _step_of(state)
+    if "master" in state:
+        _check_shape(_tensor(state, "master").shape, layout.shape)
+    if trust_moments and _layout_of(state) == layout:
+        return
+    if len(decode(state, layout.shape, device)) == 2 and layout.amsgrad:
+        raise ValueError("it lacks the running maximum that amsgrad needs")
 
 
-def adopt(state: Mapping[str, Any], layout: Layout, device: torch.device, offload: bool) -> State:
-    """A new state with this layout and place, from one of either form or from an empty dict."""
-    step = _step_of(state) if state else 0
-    if offload and device.type == "cuda":
+def has_learned(state: Mapping[str, Any], shape: torch.Size) -> bool:
+    """False for a state that can make way for a new one, when its parameter has this shape."""
+    if is_blank(state):
+        return False
+    layout = _layout_of(state)
+    if layout is None:
+        return True
+    return not _tensor(state, "moments").is_meta and (layout.shape == shape or _step_of(state) > 0)
+
+
+def adopt(
+    state: Mapping[str, Any],
+    layout: Layout,
+    device: torch.device,
+    *,
+    offload: bool,
+    with_master: bool,
+    reusable: Collection[int],
+) -> State:
+    """A state with this layout and place, from one of either form or from a blank one.
+
+    `reusable` has the ids of the tensors that need no copy if they fit as they are.
+    """
+    if not has_learned(state, layout.shape):
+        state = {}
+    pinned = offload and device.type == "cuda"
+
+    def fits(key: str, dtype: torch.dtype, shape: tuple[int, ...], on_host: bool = False) -> bool:
+        found = state.get(key)
+        return (
+            type(found) is Tensor
+            and id(found) in reusable
+            and (found.dtype, found.shape) == (dtype, shape)
+            and (found.is_pinned() if on_host else found.device == device)
+            and found.is_contiguous()
+            and found.storage_offset() == 0
+        )
+
+    if fits("step", torch.int64, ()):
+        step = state["step"]
+    else:
+        step = torch.full((), _step_of(state) if state else 0, dtype=torch.int64, device=device)
+    if (
+        fits("moments", torch.uint8, (layout.state_bytes(),), pinned)
+        and _layout_of(state) == layout
+    ):
+        moments = state["moments"]
+    else:
+        moments = _encoded(state, layout, device, pinned)
+    adopted = {"step": step, "moments": moments, "layout": layout.header()}
+    if with_master and fits("master", torch.float32, layout.shape):
+        adopted["master"] = state["master"]
+    elif with_master:
+        adopted["master"] = torch.zeros(layout.shape, dtype=torch.float32, device=device)
+        master = state.get("master")
+        if isinstance(master, Tensor) and local_part(master).shape == layout.shape:
+            adopted["master"].copy_(local_part(master).detach())
+    return adopted
+
+
+def _encoded(
+    state: Mapping[str, Any], layout: Layout, device: torch.device, pinned: bool
+) -> Tensor:
+    if pinned:
         moments = pinned_zeros(layout.state_bytes(), device)
     else:
         moments = torch.zeros(layout.state_bytes(), dtype=torch.uint8, device=device)
@@ -128,16 +217,13 @@ def adopt(state: Mapping[str, Any], layout: Layout, device: torch.device, offloa
         if layout.amsgrad and len(values) == 2:
             values = values[[0, 1, 1]]
         moments.copy_(ops.encode_moments(values[: 2 + layout.amsgrad], layout.states))
-    header = [VERSION, STATES.index(layout.states), layout.amsgrad, *layout.shape]
-    return {
-        "step": torch.full((), step, dtype=torch.int64, device=device),
-        "moments": moments,
-        "layout": torch.tensor(header, dtype=torch.int64, device="cpu"),
-    }
+    return moments
 
 
 def to_torch(state: State, shape: torch.Size, device: torch.device) -> State:
     """torch's form, in fp32 on the host; `device` does the decoding. It loses nothing."""
-    rows = zip(TORCH_MOMENTS, decode(state, shape, device), strict=False)
+    rows = dict(zip(TORCH_MOMENTS, decode(state, shape, device), strict=False))
+    if "master" in state:
+        rows["master"] = state["master"]
     step = torch.tensor(_step_of(state), dtype=torch.float32, device="cpu")
-    return {"step": step} | {name: row.view(shape).to("cpu", copy=True) for name, row in rows}
+    return {"step": step} | {name: x.view(shape).to("cpu", copy=True) for name, x in rows.items()}

@@ -25,6 +25,7 @@ def can_step(kind: type["Float8Weight"], weights: list[Any]) -> bool:
 
 def step(weights: list["Float8Weight"], *arguments: Any) -> None:
     """ops.adamw_update, in one call for each mode."""
+    arguments = arguments[:-1]  # the master weights, which only vectors have
     kinds = [type(weight.store) for weight in weights]
     for kind, update in ((Cached, _step_cached), (Packed, _step_packed)):
         chosen = [i for i, found in enumerate(kinds) if found is kind]
@@ -34,7 +35,7 @@ def step(weights: list["Float8Weight"], *arguments: Any) -> None:
 
 
 def _step_cached(weights: list[Any], *arguments: Any) -> None:
-    ops.adamw_update([weight.exact() for weight in weights], *arguments)
+    ops.adamw_update([weight.exact() for weight in weights], *arguments, [])
     Cached.commit([(weight.store, weight.store.values) for weight in weights], arithmetic=True)
 
 
@@ -53,9 +54,5 @@ def _step_packed(weights: list[Any], *arguments: Any) -> None:
 
 def _select(chosen: list[int], *arguments: Any) -> tuple[Any, ...]:
     """The arguments for some of the parameters."""
-    *lists, noise = arguments[:5]  # gradients, their scales if any, moments and steps
-    return (
-        *([each[i] for i in chosen] if each else [] for each in lists),
-        [number for i in chosen for number in noise[2 * i : 2 * i + 2]],
-        *arguments[5:],
-    )
+    lists = arguments[:5]  # gradients, their scales if any, moments, steps and offsets
+    return *([each[i] for i in chosen] if each else [] for each in lists), *arguments[5:]

@@ -48,6 +48,7 @@ struct Training {
   optim::Settings settings;
   int steps = 2;
   bool poisoned = false;
+  bool with_masters = false;  ///< for the 16-bit parameters
 
   /// The verdict, the skip counts, and each parameter with its moments and step count.
   Results operator()(const Context& context) const {
@@ -59,6 +60,7 @@ struct Training {
     Results inputs;
     std::vector<optim::Gradient> gradients;
     std::vector<optim::Update<optim::Dense>> updates;
+    std::vector<optim::Update<optim::Mastered>> mastered;
     for (unsigned i = 0; i < sizes.size(); ++i) {
       const int64_t count = sizes[i];
       const auto parameter =
@@ -69,10 +71,16 @@ struct Training {
       if (poisoned && i + 1 == sizes.size()) gradient.store(0, count - 1, float_of(kNanBits));
       gradients.push_back(
           {{gradient.data, gradient.dtype}, i % 2 == 0 ? nullptr : numbers.at<float>(0, 1), count});
-      updates.push_back({{parameter.data, parameter.dtype},
-                         {gradients.back(), moments.data, as<int64_t>(step), {i, 1000 * i}}});
+      const optim::Dense values{parameter.data, parameter.dtype};
+      const optim::Slot slot{gradients.back(), moments.data, as<int64_t>(step), 1000 * i};
       inputs.push_back(gradient);
       results.insert(results.end(), {parameter, moments, step});
+      if (with_masters && parameter.dtype != DType::kF32) {
+        results.push_back(zeros(context, 4 * count));
+        mastered.push_back({{values, as<float>(results.back())}, slot});
+      } else {
+        updates.push_back({values, slot});
+      }
     }
 
     optim::Settings with = settings;
@@ -86,6 +94,7 @@ struct Training {
                              .verdict = as<optim::Verdict>(results[0]),
                              .skips = as<optim::SkipCounts>(results[1])});
       optim::update<optim::Dense>(context, updates, with);
+      optim::update<optim::Mastered>(context, mastered, with);
       synchronize();
       if (!poisoned) results.push_back(total);
     }
@@ -105,6 +114,13 @@ TEST(CudaAdamW, UpdatesAsTheCpuDoes) {
 TEST(CudaAdamW, UpdatesWholeWarpsOfRunsAsTheCpuDoes) {
   for (const States states : optim::kAllStates) {
     expect_as_on_the_cpu(Training{{2560, 512, 1024, 512, 512, 1536}, {.states = states}});
+  }
+}
+
+TEST(CudaAdamW, UpdatesMasterWeightsAsTheCpuDoes) {
+  for (const States states : optim::kAllStates) {
+    expect_as_on_the_cpu(Training{
+        .sizes = {3, 2049, 512, 5, 129, 47}, .settings = {.states = states}, .with_masters = true});
   }
 }
 

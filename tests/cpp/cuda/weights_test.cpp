@@ -102,7 +102,7 @@ Results two_steps(const Context& context, optim::States states, std::span<const 
     const ScratchMatrix moments = zero_bytes(context, state_bytes(states, weight.count(), false));
     const ScratchMatrix step = zero_bytes(context, sizeof(int64_t));
     const optim::Gradient gradient{{values.data, values.dtype}, nullptr, weight.count()};
-    updates.push_back({weight, {gradient, moments.data, step.at<int64_t>(0, 0), {i}}});
+    updates.push_back({weight, {gradient, moments.data, step.at<int64_t>(0, 0), i}});
     results.insert(results.end(), {weight.codes, weight.bytes, start, values, moments, step});
   }
   auto* verdict = results[0].at<optim::Verdict>(0, 0);

@@ -84,10 +84,10 @@ def _call_the_rest(device):
     exponents = ops.propose_exponents(x)
     ops.decode_halves(x.clone(), ops.encode_halves(x, exponents, 3), exponents, 3, 0.5)
     ops.adamw_update(
-        [x.clone()], [x.half()], [x.new_ones(1)],
+        [x.bfloat16()], [x.half()], [x.new_ones(1)],
         [x.new_zeros(ops.state_bytes(x.numel(), "fp8", True), dtype=torch.uint8)],
-        [x.new_zeros(1, dtype=torch.int64)], [1, 0], x.new_tensor([1, 1, 0]), x.new_ones(1),
-        [1e-3, 0.9, 0.99, 1e-8, 0.1], "fp8", True, True,
+        [x.new_zeros(1, dtype=torch.int64)], [0], x.new_tensor([1, 1, 0]), x.new_ones(1),
+        [1e-3, 0.9, 0.99, 1e-8, 0.1], "fp8", True, True, [x.clone()],
     )  # fmt: skip
     ops.linear(x, x[:8].clone(), x[0, :8].clone(), None, "rowwise", False)
     ends = torch.tensor([9, 40], dtype=torch.int32)

@@ -1,9 +1,12 @@
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Shard
@@ -60,6 +63,39 @@ def test_ddp_replicas_stay_identical_and_track_one_process(device, weights, zero
     assert_tracks(model, optimizer, single, AdamW(single.parameters(), **options), device, 0.05)
     for value in model.state_dict().values():
         assert_replicated(value.to(device))
+
+
+@on_ranks(2)
+def test_replicas_may_list_their_parameters_in_any_order(device):
+    model = DDP(mlp(device, 32, 64, 32).bfloat16())
+    optimizer = AdamW(list(model.parameters())[:: 1 - 2 * dist.get_rank()], 1e-4, max_grad_norm=0.1)
+    for step in range(10):
+        train_step(model, optimizer, *map(own, batch(step, device, 8, 32)))
+    for value in model.state_dict().values():
+        assert_replicated(value)
+
+
+@on_ranks(2)
+def test_parameters_may_be_sharded_after_the_optimizer_is_made(device):
+    """Accelerate does so, and then the moments of a shard are edited by name."""
+    model, single = twins(mlp(device, 32, 33, 32))
+    optimizer = AdamW(model.parameters(), states="fp32")
+    reference = torch.optim.AdamW(single.parameters())
+    unsharded = weakref.ref(model[0].weight)
+    fully_shard(model, mesh=mesh_of(device))
+    optimizer.param_groups[0]["params"] = list(model.parameters())
+    gc.collect()
+    assert unsharded() is None
+    get_optimizer_state_dict(model, optimizer)  # whose step on zeros must not count
+    for step in range(3):
+        x, target = batch(step, device, 8, 32)
+        train_step(model, optimizer, own(x), own(target))
+        train_step(single, reference, x, target)
+        for each, its_optimizer in ((model, optimizer), (single, reference)):
+            its_optimizer.state[each[0].weight]["exp_avg"].mul_(-1)
+    for found, expected in zip(model.parameters(), single.parameters(), strict=True):
+        assert_within(found, expected, 1e-5)
+    assert len(optimizer.state_dict()["state"]) == 4
 
 
 @on_ranks(3)

@@ -138,9 +138,10 @@ def test_names_may_change_but_not_their_order(device):
     saved = AdamW(zip("ab", parameters, strict=True)).state_dict()
     with pytest.raises(ValueError, match="another order"):
         AdamW(zip("ba", parameters, strict=True)).load_state_dict(saved)
-    renamed = AdamW(zip("xy", parameters, strict=True))
-    renamed.load_state_dict(saved)
-    assert renamed.param_groups[0]["param_names"] == ["x", "y"]
+    for kind in (AdamW, torch.optim.AdamW):
+        for loader in (kind(zip("xy", parameters, strict=True)), kind(parameters)):
+            loader.load_state_dict(saved)
+            assert loader.param_groups[0]["param_names"] == ["a", "b"]
 
 
 def test_version_1_still_opens(device):
@@ -152,11 +153,14 @@ def test_version_1_still_opens(device):
         "layout": torch.tensor([1, 0, 0, 3]),
     }
     group = {"params": [0], "lr": 0.1, "betas": (0.9, 0.99), "eps": 1e-8, "weight_decay": 0.0}
-    optimizer = AdamW(parameters_on(device, shapes=[(3,)]))
+    (parameter,) = parameters_on(device, torch.bfloat16, [(3,)])
+    optimizer = AdamW([parameter])
     optimizer.load_state_dict({"version": 1, "state": {0: held}, "param_groups": [group]})
     found = moments(optimizer)[0]
     assert found["exp_avg"].tolist() == [0.5 * 4, -1.0 * 2, 0]
     assert found["exp_avg_sq"].tolist() == [4.0**2, 3.75**2, 0]
+    optimizer.param_groups[0]["lr"] = 0
+    assert train(optimizer, [0]).state[parameter]["master"].tolist() == [1, 1, 1]
 
 
 def change(key, function):
@@ -165,7 +169,7 @@ def change(key, function):
 
 DAMAGE = {
     "no 'state'": lambda saved: saved.pop("state"),
-    "version is 2": lambda saved: saved.update(version=2),
+    "version is 3": lambda saved: saved.update(version=3),
     "version is 9": change("layout", lambda layout: layout + torch.tensor([8, 0, 0, 0])),
     "'layout' is damaged": change("layout", lambda layout: layout.float()),
     r"shape \(8,\)": change("layout", lambda layout: layout + torch.tensor([0, 0, 0, 1])),

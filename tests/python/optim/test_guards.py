@@ -94,6 +94,20 @@ def test_a_run_that_keeps_skipping_is_told(device):
         skip(12)
 
 
+@pytest.mark.parametrize(("good_every", "warned"), [(10, [50, 100]), (2, [])])
+def test_a_run_that_skips_most_steps_is_told(device, good_every, warned):
+    parameter = nn.Parameter(torch.zeros(4, device=device))
+    optimizer = AdamW([parameter])
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for step in range(200):
+            parameter.grad = torch.full_like(parameter, torch.nan if step % good_every else 1)
+            optimizer.step()
+            assert optimizer.skipped_steps >= 0  # waits for the device
+    for warning, steps in zip(caught, warned, strict=True):
+        assert f"of its last {steps} steps" in str(warning.message)
+
+
 @pytest.mark.parametrize("grads", [None, "fp16"])
 @pytest.mark.parametrize("unscale_first", [False, True])
 def test_grad_scaler(model, device, grads, unscale_first):
@@ -114,6 +128,7 @@ def test_grad_scaler(model, device, grads, unscale_first):
         plain.step()
     assert (scaler.get_scale(), scaled.skipped_steps) == (512, 1)
     assert_equal(scaled.grad_norm, plain.grad_norm)
+    assert_equal(*([p.grad + 0 for p in each.parameters()] for each in (model, twin)))
     assert_equal(snapshot(model, scaled), snapshot(twin, plain))
 
 
@@ -199,6 +214,21 @@ def test_stepping_in_backward_refuses_what_it_cannot_honour(model, device):
     assert_equal(snapshot(model, optimizer), before)
 
 
+def test_a_scaled_backward_pass_is_refused_before_it_steps(model, device):
+    twin = copy.deepcopy(model)
+    optimizer, plain = AdamW(model.parameters(), step_in_backward=True), AdamW(twin.parameters())
+    scaler, disabled = (torch.amp.GradScaler(device.type, enabled=on) for on in (True, False))
+    for step in range(2):
+        with pytest.raises(RuntimeError, match="GradScaler"):
+            scaler.scale(loss_of(model)).backward()
+        scaler.scale(loss_of(twin)).backward()  # which is another optimizer's affair
+        plain.zero_grad()
+        for each, its_optimizer in ((model, optimizer), (twin, plain)):
+            disabled.scale(loss_of(each, step)).backward()
+            its_optimizer.step()
+    assert_equal(snapshot(model, optimizer), snapshot(twin, plain))
+
+
 def test_stepping_in_backward_keeps_the_norm(model):
     gradients = torch.autograd.grad(loss_of(model), list(model.parameters()))
     optimizer = AdamW(model.parameters(), step_in_backward=True)
@@ -245,7 +275,7 @@ def test_scalar_and_empty_parameters(device, options):
 
 
 def test_stepping_in_backward_spares_a_parameter_with_a_bad_gradient(model):
-    optimizer = AdamW(model.parameters(), step_in_backward=True)
+    optimizer = AdamW(model.parameters(), step_in_backward=True, capturable=True)
     before = snapshot(model, optimizer)
     (loss_of(model) * torch.nan).backward()
     assert nn.utils.clip_grad_norm_(model.parameters(), torch.inf).isnan()
@@ -271,7 +301,6 @@ def test_a_model_that_is_moved_or_unfrozen_later(device):
     model = nn.Sequential(nn.Linear(20, 8, device="meta"))
     model[0].bias.requires_grad_(False)
     optimizer = AdamW(model.parameters())
-    assert list(optimizer.state) == [model[0].weight]
     for parameter in model.parameters():
         real = torch.ones(parameter.shape, dtype=torch.bfloat16, device=device)
         torch.utils.swap_tensors(parameter, nn.Parameter(real))

@@ -94,13 +94,14 @@ def update_arguments(device, count=40):
         "scales": [torch.ones((), device=device)],
         "moments": [ops.encode_moments(torch.zeros(2, count, device=device), "fp8")],
         "steps": [torch.tensor(0, device=device)],
-        "noise": [0, 0],
+        "offsets": [0],
         "verdict": torch.tensor([1.0, 1.0, 0.0], device=device),
         "device_lr": torch.ones((), device=device),
         "numbers": [0.1, 0.9, 0.99, 1e-8, 0.0],
         "states": "fp8",
         "amsgrad": False,
         "maximize": False,
+        "masters": [],
     }
 
 
@@ -108,6 +109,7 @@ def good_calls(device):
     update = update_arguments(device)
     total, number = torch.zeros((), dtype=torch.float64, device=device), update["device_lr"]
     (gradient,), (moments,) = update["gradients"], update["moments"]
+    update |= {"parameters": [gradient.bfloat16()], "masters": [gradient.clone()]}
     return {
         ops.adamw_update: list(update.values()),
         ops.add_squared_norm: [total, [gradient], [number], 1.0],

@@ -204,10 +204,10 @@ def test_results_do_not_depend_on_threads_or_torchs_generator(device, states):
         torch.set_num_threads(before)
 
 
-def test_parameters_draw_different_noise(device):
+def test_elements_and_gradients_draw_different_noise(device):
     parameters = [nn.Parameter(torch.ones(20_000, device=device).bfloat16()) for _ in range(2)]
-    for parameter in parameters:
-        parameter.grad = torch.ones_like(parameter)
+    parameters[0].grad = torch.ones_like(parameters[0])
+    parameters[1].grad = 1 + torch.rand_like(parameters[1])
     AdamW(parameters, lr=2**-9, weight_decay=0).step()
     moved = torch.stack([p != 1 for p in parameters]).float()
     neighbours = torch.stack([moved[0, 1:], moved[0, :-1]])
@@ -218,7 +218,7 @@ def test_parameters_draw_different_noise(device):
 @pytest.mark.parametrize("states", EIGHT_BIT)
 def test_state_bytes(device, states):
     model = nn.Linear(256, 256, device=device)
-    optimizer = AdamW(model.parameters(), states=states)
+    optimizer = AdamW(model.parameters(), states=states, capturable=True)
     held = [t.untyped_storage().nbytes() for s in optimizer.state.values() for t in s.values()]
     assert 2 < sum(held) / (256 * 257) < 2.07
 
