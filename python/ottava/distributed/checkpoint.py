@@ -3,26 +3,24 @@
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ottava._dtensor import local_part
-from ottava.distributed.optimizer import inner_optimizer
-from ottava.distributed.states import to_portable, window
-from ottava.distributed.storage import Reader, write
+from ottava.distributed import optimizer_entries
+from ottava.distributed.states import placed_like, window
+from ottava.distributed.storage import Reader, on_every_rank, write
 from ottava.layer import STATE_KEY
-from ottava.optim import AdamW
 
 _SAMPLES = 32
+_LOADING_ROUNDS = 32
 _WRAPPERS = re.compile(r"(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module)\.")
 
 
@@ -48,35 +46,67 @@ def save(
         optimizer: ottava's or torch's, also inside a ZeroRedundancyOptimizer.
         extra: what `load` is to return, such as the step: anything that
             `torch.load(weights_only=True)` reads. Rank 0's is kept.
+
+    Raises:
+        OSError: on every rank, if one could not write. The previous checkpoint is then as it was.
     """
-    flat: dict[str, Any] = {
-        f"model.{plain_name(model, key)}": value for key, value in model.state_dict().items()
-    }
+    flat: dict[str, Any] = {}
+
+    def collect() -> None:
+        for key, value in model.state_dict(keep_vars=True).items():
+            flat[f"model.{plain_name(model, key)}"] = value
+        if optimizer is not None:
+            flat.update(optimizer_entries.entries(optimizer, _names(model, optimizer)))
+
+    on_every_rank(collect)
     if dist.is_initialized():
         _check_names(model)
-    if optimizer is not None:
-        flat |= _optimizer_entries(model, optimizer)
     write(Path(path), flat, extra or {})
 
 
 def load(
     path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None = None
 ) -> dict[str, Any]:
-    """Reads what `save` wrote on any mesh, and returns its `extra`."""
+    """Reads what `save` wrote on any mesh, and returns its `extra`.
+
+    The files are read twice: first to check them, so that a refusal changes nothing, and then to
+    load a few weights at a time.
+    """
     reader = Reader(Path(path))
-    weights = {
+    live = {
         key: value
-        for key, value in model.state_dict().items()
-        if not key.endswith(STATE_KEY) or f"model.{plain_name(model, key)}" in reader.stored
+        for key, value in model.state_dict(keep_vars=True).items()
+        if not key.endswith(STATE_KEY) or f"model.{plain_name(model, key)}" in reader.entries
     }
-    names = {key: f"model.{plain_name(model, key)}" for key in weights}
-    reader.check({names[key]: value for key, value in weights.items()})
-    # Everything is read onto the host first, so that a refusal changes nothing.
-    flat = reader.read({names[key]: reader.blank(names[key], weights[key]) for key in weights})
+    names = {key: f"model.{plain_name(model, key)}" for key in live}
+    for key, value in live.items():
+        reader.check_shape(names[key], value)
+        reader.verify(names[key], value)
     if optimizer is not None:
-        _load_optimizer(reader, model, optimizer)
-    model.load_state_dict({key: flat[name] for key, name in names.items()})
+        optimizer_entries.StoredOptimizer(reader, optimizer, _names(model, optimizer)).load()
+    for keys in _rounds(live):
+        model.load_state_dict(
+            {key: placed_like(live[key], reader.read(names[key], live[key])) for key in keys},
+            strict=False,
+        )
     return reader.extra
+
+
+def _rounds(live: dict[str, Any]) -> Iterator[list[str]]:
+    """The keys in runs of about equal size. A module's own entries stay together."""
+    modules: dict[str, dict[str, int]] = {}
+    for key, value in live.items():
+        size = local_part(value).numel() if isinstance(value, Tensor) else 0
+        modules.setdefault(key.rpartition(".")[0], {})[key] = size
+    room = sum(sum(sizes.values()) for sizes in modules.values()) / _LOADING_ROUNDS
+    run: dict[str, int] = {}
+    # Children go first, since loading a layer's weights without its history clears that.
+    for sizes in reversed(modules.values()):
+        if run and sum(run.values()) + sum(sizes.values()) > room:
+            yield list(run)
+            run = {}
+        run |= sizes
+    yield list(run)
 
 
 def read_extra(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -94,9 +124,8 @@ def _check_names(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
         local = local_part(parameter)
         if local.ndim > 1 and local.numel():
-            corner = window(parameter)[1] if isinstance(parameter, DTensor) else ()
             sample = local.detach().flatten()[:: -(-local.numel() // _SAMPLES)]
-            own[plain_name(model, name), tuple(corner)] = sample.float().tolist()
+            own[plain_name(model, name), window(parameter)[1]] = sample.float().tolist()
     ranks: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(ranks, own)
     first: dict[object, list[float]] = {}
@@ -117,57 +146,3 @@ def _names(model: nn.Module, optimizer: Optimizer) -> dict[Tensor, str]:
     if any(p not in names for group in optimizer.param_groups for p in group["params"]):
         raise ValueError("the optimizer has a parameter that is not the model's")
     return names
-
-
-def _optimizer_entries(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
-    """By parameter name, which means the same on every stage and under any partition."""
-    names, inner = _names(model, optimizer), inner_optimizer(optimizer)
-    flat: dict[str, Any] = {}
-    saved = inner.state_dict()
-    for outer, group, saved_group in zip(
-        optimizer.param_groups, inner.param_groups, saved["param_groups"], strict=True
-    ):
-        options = {
-            k: v for k, v in (saved_group | outer).items() if k not in ("params", "param_names")
-        }
-        for parameter, index in zip(group["params"], saved_group["params"], strict=True):
-            held = saved["state"].get(index, {})
-            if isinstance(inner, AdamW) and "moments" in held:
-                held = to_portable(held, parameter)
-            flat[f"options.{names[parameter]}"] = tuple(
-                (k, v.item() if isinstance(v, np.generic) else v) for k, v in options.items()
-            )
-            flat |= {f"state.{names[parameter]}.{key}": value for key, value in held.items()}
-    return flat
-
-
-def _load_optimizer(reader: Reader, model: nn.Module, optimizer: Optimizer) -> None:
-    names, inner = _names(model, optimizer), inner_optimizer(optimizer)
-    keys: dict[str, list[str]] = {}
-    for key in reader.stored:
-        keys.setdefault(key.rpartition(".")[0], []).append(key)
-    parameters = [parameter for group in inner.param_groups for parameter in group["params"]]
-    own_keys = [keys.get(f"state.{names[parameter]}", []) for parameter in parameters]
-    flat = {
-        key: reader.blank(key, parameter)
-        for parameter, entries in zip(parameters, own_keys, strict=True)
-        for key in entries
-    }
-    option_keys = [[f"options.{names[p]}" for p in g["params"]] for g in optimizer.param_groups]
-    flat = reader.read(flat | {key: None for group in option_keys for key in group})
-
-    indices = iter(range(len(parameters)))
-    groups = [
-        group
-        | dict(flat[group_keys[0]] if group_keys else ())
-        | {"params": [next(indices) for _ in group["params"]]}
-        for group, group_keys in zip(inner.param_groups, option_keys, strict=True)
-    ]
-    states = {
-        index: {key.rpartition(".")[2]: flat[key] for key in entries}
-        for index, entries in enumerate(own_keys)
-        if entries
-    }
-    inner.load_state_dict({"state": states, "param_groups": groups})
-    for outer, group in zip(optimizer.param_groups, inner.param_groups, strict=True):
-        outer.update({key: value for key, value in group.items() if key != "params"})

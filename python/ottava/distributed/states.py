@@ -1,6 +1,6 @@
 """Optimizer state that fits any mesh.
 
-Blocks of 8-bit moments are local to a shard, so checkpoints hold the moments decoded, under
+Blocks of 8-bit moments are local to a shard, so state dicts hold the moments decoded, under
 torch.optim.AdamW's names and placed as their parameter is. Loading onto the same shards gives the
 same moments back, and loading onto others rounds them once.
 """
@@ -17,8 +17,10 @@ from ottava._dtensor import local_part, with_local_part
 from ottava.optim import state
 
 
-def window(parameter: DTensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def window(parameter: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The shape of this rank's shard, and where it starts."""
+    if not isinstance(parameter, DTensor):
+        return tuple(parameter.shape), (0,) * parameter.ndim
     return compute_local_shape_and_global_offset(
         parameter.shape, parameter.device_mesh, parameter.placements
     )

@@ -288,6 +288,28 @@ class AdamW(Optimizer):
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 
+    # For ottava.distributed's checkpoints, which hold no second copy of all moments
+
+    def local_state_dict(self) -> dict[str, Any]:
+        """The live states and groups, with no shard's moments decoded."""
+        saved, users = checkpoint.pack(self.param_groups, self._keeper.for_saving(self))
+        for key, entries in users.items():
+            saved["state"][key] |= entries
+        saved["param_groups"][0]["skipped_steps"] = self.skipped_steps
+        return saved
+
+    def check_local_state(self, parameter: Tensor, group: Group, held: dict[str, Any]) -> None:
+        """Refuses what `load_local_state` should not take."""
+        self._keeper.check(self, [group | {"params": [parameter]}], {parameter: held})
+
+    def load_local_state(self, parameter: Tensor, group: Group, held: dict[str, Any]) -> None:
+        """Takes over the state of this rank's part of a parameter, in either form."""
+        ours, users = checkpoint.split_state(held)
+        if users:
+            self.state[parameter] = live.ParameterState(checkpoint.moved(users, parameter.device))
+        if not state.is_blank(ours):
+            self._keeper.adopt(self, parameter, group, ours, set(map(id, ours.values())))
+
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"skipped_steps": self.skipped_steps}
 

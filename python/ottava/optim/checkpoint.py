@@ -115,11 +115,11 @@ def read_states(saved: Mapping[str, Any], groups: list[Group]) -> SavedStates:
     parameters = (parameter for group in groups for parameter in group["params"])
     for parameter, held in zip(parameters, found, strict=True):
         read.ours[parameter], users = split_state(held)
-        read.users[parameter] = _moved(users, local_part(parameter).device)
+        read.users[parameter] = moved(users, local_part(parameter).device)
     return read
 
 
-def _moved(entries: dict[str, Any], device: torch.device) -> Any:
+def moved(entries: dict[str, Any], device: torch.device) -> Any:
     return tree_map_only(Tensor, lambda tensor: tensor.to(device), entries)
 
 

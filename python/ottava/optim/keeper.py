@@ -121,7 +121,7 @@ class StateKeeper:
             if users:
                 optimizer.state[parameter] = ParameterState(users)
             if not state.is_blank(ours) or (has_started and parameter.requires_grad):
-                self._adopt(optimizer, parameter, group, ours, set(map(id, old.values())))
+                self.adopt(optimizer, parameter, group, ours, set(map(id, old.values())))
 
     def _slot_of(self, optimizer: "AdamW", parameter: Tensor, group: Group) -> Slot:
         """Brings the parameter's state, whoever put it there, to the group's form and place."""
@@ -130,9 +130,9 @@ class StateKeeper:
         if slot and slot.checked_for == _conditions(self._signature, parameter, group):
             return slot
         held = live.snapshot(found)
-        return self._adopt(optimizer, parameter, group, held, set(map(id, held.values())))
+        return self.adopt(optimizer, parameter, group, held, set(map(id, held.values())))
 
-    def _adopt(
+    def adopt(
         self,
         optimizer: "AdamW",
         parameter: Tensor,

@@ -30,10 +30,10 @@ from ottava.optim import AdamW
 from reference import assert_identical
 
 
-def build(device, how, seed=0, kind=AdamW, recipe="delayed"):
+def build(device, how, seed=0, kind=AdamW):
     torch.manual_seed(seed)
     model = mlp(device, 32, 100, 32, 2, 32).bfloat16()
-    ottava.convert(model, recipe, weights="cached")
+    ottava.convert(model, "delayed", weights="cached")
     if how in ("tp", "2d"):
         mesh = mesh_of(device, dist.get_world_size() // 2, 2)
         parallelize_module(model, mesh["inner"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
@@ -99,14 +99,13 @@ def test_a_resumed_run_is_the_same_bit_for_bit(device, tmp_path, how, way):
 def test_torchs_other_forms_of_state_dict_load_into_a_running_model(device, how, form):
     flat, on_first = form == "flattened", form == "from rank 0"
     options = {"flatten_optimizer_state_dict": flat, "full_state_dict": not flat}
-    recipe = "rowwise" if on_first else "delayed"  # torch broadcasts no scale histories
-    model, optimizer = build(device, how, recipe=recipe)
+    model, optimizer = build(device, how)
     train(model, optimizer, device, range(2))
     saving = StateDictOptions(**options, cpu_offload=on_first)
     saved = copy.deepcopy(get_state_dict(model, optimizer, options=saving))
     train(model, optimizer, device, [2])
 
-    resumed, resumed_optimizer = build(device, how, seed=1, recipe=recipe)
+    resumed, resumed_optimizer = build(device, how, seed=1)
     train(resumed, resumed_optimizer, device, [5])
     loading = StateDictOptions(**options, broadcast_from_rank0=on_first)
     set_model_state_dict(resumed, saved[0], options=loading)
@@ -258,3 +257,15 @@ def test_pipeline_stages_are_all_saved_or_refused(device, tmp_path, sharded):
         save(tmp_path, stage("same", index))
     load(tmp_path, loaded, AdamW(loaded.parameters()))
     assert_identical(weights(loaded), weights(model))
+
+
+def test_the_users_own_state_is_kept(device, tmp_path):
+    model, optimizer = build(device, "alone")
+    train(model, optimizer, device, [0])
+    optimizer.state[model[0].weight]["average"] = torch.ones(3, device=device)
+    optimizer.state["rounds"] = {"done": 2}
+    save(tmp_path, model, optimizer)
+    model, optimizer = build(device, "alone", seed=1)
+    load(tmp_path, model, optimizer)
+    assert_identical(optimizer.state[model[0].weight]["average"], torch.ones(3, device=device))
+    assert optimizer.state["rounds"] == {"done": 2}
