@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import pkgutil
 import sys
@@ -27,6 +28,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, command in commands.items():
         purpose = command.__doc__
         command.configure(subparsers.add_parser(name, help=purpose, description=purpose))
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # file names need not be in its encoding
+            stream.reconfigure(errors="backslashreplace")
     arguments = parser.parse_args(argv)
     try:
         status: int = commands[arguments.command].run(arguments)
@@ -36,7 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader has gone, so Python's last flush of the output must go elsewhere.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (UsageError, OSError) as error:
-        print(f"ottava {arguments.command}: error: {error}", file=sys.stderr)
+    except (UsageError, OSError, MemoryError) as error:
+        reason = "out of memory" if isinstance(error, MemoryError) else error
+        print(f"ottava {arguments.command}: error: {reason}", file=sys.stderr)
         return 2
     return status

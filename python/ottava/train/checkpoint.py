@@ -1,15 +1,13 @@
 """Saving a run, and resuming it bit for bit."""
 
 import os
-import pickle
-import zipfile
-import zlib
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ottava import _archives
 from ottava.cli import UsageError
 from ottava.distributed import checkpoint as folders
 from ottava.train.data import Corpus
@@ -19,14 +17,13 @@ from ottava.train.trainer import Trainer
 FORMAT = "ottava.train"
 VERSION = 1
 
-_DAMAGE = zipfile.BadZipFile, zlib.error, pickle.UnpicklingError, EOFError, ValueError, RuntimeError
-
 
 def save(path: Path, trainer: Trainer, corpus: Corpus) -> None:
     """Replace the file in one step, so that a kill or a full disk leaves the old one whole.
 
     Many ranks write a folder instead, which is as safe.
     """
+    trainer.check_sound(corpus.validation)
     state = {
         "format": FORMAT,
         "version": VERSION,
@@ -38,13 +35,16 @@ def save(path: Path, trainer: Trainer, corpus: Corpus) -> None:
         folders.save(path, trainer.model, trainer.optimizer, state)
         return
     state |= {"model": trainer.model.state_dict(), "optimizer": trainer.optimizer.state_dict()}
-    partial = path.with_name(f".{path.name}.partial")
+    target = path.resolve()  # so that a link goes on leading to the checkpoint
+    partial = target.with_name(f".{target.name}.partial")
     try:
         with partial.open("wb") as file:
-            torch.save(state, file)
+            _archives.dump(state, file)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        partial.replace(target)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
     finally:
         partial.unlink(missing_ok=True)
 
@@ -92,14 +92,16 @@ def _load_header(folder: Path) -> dict[str, Any]:
 
 def _load(path: Path) -> dict[str, Any]:
     refusal = UsageError(f"{path} is damaged, or is not a checkpoint of ottava train")
-    try:
-        # torch.load does not verify the archive's checksums.
-        with zipfile.ZipFile(path) as archive:
-            if archive.testzip() is not None:
-                raise refusal
-        state = torch.load(path, map_location="cpu", weights_only=True)
-    except _DAMAGE:
-        raise refusal from None
+    if path.exists() and not path.is_file():
+        raise refusal
+    with path.open("rb") as file:
+        try:
+            _archives.verify(file)
+            state = torch.load(file, map_location="cpu", weights_only=True)
+        except MemoryError:
+            raise
+        except Exception:  # pickle and zipfile raise many kinds
+            raise refusal from None
     if not isinstance(state, dict) or state.get("format") != FORMAT:
         raise refusal
     return state

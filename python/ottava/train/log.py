@@ -1,6 +1,7 @@
 """The JSON Lines log: one record a step."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,10 +18,26 @@ def open_log(path: Path | None, steps_done: int) -> Iterator[Callable[[Record], 
         yield lambda record: None
         return
     kept = _bytes_up_to(path, steps_done) if steps_done and path.is_file() else 0
-    with path.open("a" if kept else "w", buffering=1, encoding="utf-8") as file:
+    # Unbuffered, so that closing it after a failed write does not fail again.
+    with path.open("ab" if kept else "wb", buffering=0) as file:
         if kept:
             file.truncate(kept)
-        yield lambda record: file.write(json.dumps(record) + "\n")
+
+        def log(record: Record) -> None:
+            line = (json.dumps(record) + "\n").encode()
+            try:
+                while line:
+                    line = line[file.write(line) :]
+            except OSError as error:
+                raise OSError(error.errno, error.strerror, str(path)) from None
+
+        yield log
+
+
+def is_log(path: Path) -> bool:
+    """Tell whether a file starts as this command's logs do."""
+    with path.open("rb") as file:
+        return re.match(rb'\{"step": \d+, "loss": ', file.read(64)) is not None
 
 
 def _bytes_up_to(path: Path, step: int) -> int:

@@ -27,7 +27,9 @@ def train(
     label: str,
     after_step: Callable[[Record], object] = lambda record: None,
 ) -> Result:
-    """Train up to `last_step`, which must lie ahead. The last record has the validation loss."""
+    """Train up to `last_step`. The last record has the validation loss."""
+    if trainer.steps_done == last_step:
+        return Result([], trainer.evaluate(corpus.validation), 0.0)
     settings = trainer.settings
     windows = settings.batch * settings.accumulate
     losses: list[float] = []

@@ -1,12 +1,24 @@
 """Where a run writes, checked before any training."""
 
 import os
+import shutil
 from argparse import Namespace
 from itertools import count
 from pathlib import Path
 
 from ottava.cli import UsageError
-from ottava.train.data import text_files
+from ottava.train.log import is_log
+from ottava.train.text import text_files
+
+
+def check_room(output: Path, size: int) -> None:
+    """Refuse a disk that could not take the tuned model."""
+    disk = shutil.disk_usage(output.parent)
+    if disk.total and disk.free < size:  # a mounted bucket may report no size at all
+        raise UsageError(
+            f"{output} needs {size / 1e6:,.0f} MB, and its disk has {disk.free / 1e6:,.0f} free: "
+            "choose another --output"
+        )
 
 
 def unused_page() -> Path:
@@ -24,6 +36,8 @@ def model_output(arguments: Namespace, is_finished: bool) -> Path | None:
         raise UsageError("--stop-at needs --save here, or the tuned model would be lost")
     name = Path(arguments.model).resolve().name
     output = Path(arguments.output or f"{name}-tuned").resolve()
+    if os.fsencode(output).decode(errors="replace") != str(output):
+        raise UsageError(f"transformers needs a UTF-8 name, not {output}: choose another --output")
     if output.exists() and not (output.is_dir() and not any(output.iterdir())):
         raise UsageError(f"{output} exists: choose another --output")
     if any(output.is_relative_to(source.resolve()) for source in arguments.data):
@@ -55,6 +69,9 @@ def check_outputs(arguments: Namespace) -> None:
         raise UsageError(f"--log would overwrite {arguments.log}, which this run uses")
     if page and page in used | {log}:
         raise UsageError(f"--page would overwrite {named_page}, which this run uses")
+    for flag, path, is_ours in (("--log", log, is_log), ("--page", page, _is_page)):
+        if path and path.is_file() and path.stat().st_size and not is_ours(path):
+            raise UsageError(f"{flag} would overwrite {path}, which is not a {flag[2:]} of a run")
     if page and page.is_dir():
         raise UsageError(f"--page {named_page} is a folder")
     for flag, output in (("--save", save), ("--log", log), ("--page", page)):
@@ -68,3 +85,8 @@ def check_outputs(arguments: Namespace) -> None:
     for flag, output in (("--save", save), ("--page", page)):
         if output and not os.access(output.parent, os.W_OK):
             raise UsageError(f"cannot write in {output.parent}: give {flag} another place")
+
+
+def _is_page(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b"<title>ottava: " in file.read(256)

@@ -19,7 +19,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ottava.cli import UsageError, values
 from ottava.distributed import ColwiseParallel, RowwiseParallel, attach
+from ottava.distributed.storage import on_every_rank
 from ottava.optim import AdamW
+from ottava.train.data import Corpus
 from ottava.train.settings import Settings
 from ottava.train.trainer import Trainer, optimizer_arguments
 
@@ -92,6 +94,12 @@ def trainers(
         return Trainer
     _check_split(settings, arguments.parallel)
     return partial(ParallelTrainer, how=arguments.parallel)
+
+
+def check_same_text(corpus: Corpus) -> None:
+    """Refuse text that differs between the ranks, as that of a pipe which they share does."""
+    if len(set(on_every_rank(lambda: corpus.fingerprint))) > 1:
+        raise UsageError("--data gave the ranks different text: each must read the same files")
 
 
 def _check_split(settings: Settings, how: str | None) -> None:

@@ -1,10 +1,12 @@
 """Fine-tuning a Hugging Face causal language model."""
 
+import array
 import shutil
 import tempfile
 import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +16,16 @@ from torch import Tensor, nn
 import ottava
 from ottava.cli import UsageError
 from ottava.layer import STATE_KEY
-from ottava.train.data import Corpus, read_text, text_files
-from ottava.train.settings import NO_RECIPE
+from ottava.train.data import Corpus
+from ottava.train.settings import NO_RECIPE, Settings
+from ottava.train.text import Documents
+from ottava.train.tokens import Tokenizer
 from ottava.train.trainer import Trainer
 
 # The byte model's learning rate would wipe out what a pretrained model knows.
 DEFAULTS: dict[str, Any] = {"steps": 200, "lr": 2e-5, "batch": 4, "context": 256}
 VALIDATION_TOKENS = 2**13
+TEXT_COST = 5  # bytes of memory for a byte of text, were each byte a token of its own
 
 
 @contextmanager
@@ -35,19 +40,24 @@ def _loading(name: str, part: str) -> Iterator[Any]:
     try:
         yield transformers
     except Exception as error:  # each file's parser has errors of its own
-        reason = textwrap.shorten(f"{type(error).__name__}: {error}", 300, placeholder=" ...")
-        raise UsageError(f"cannot load the {part} of --model {name}: {reason}") from None
+        raise UsageError(
+            f"cannot load the {part} of --model {name}: {_in_one_line(error)}"
+        ) from None
 
 
-def _load_whole(name: str, dtype: torch.dtype) -> Any:
+def _in_one_line(error: Exception) -> str:
+    return textwrap.shorten(f"{type(error).__name__}: {error}", 300, placeholder=" ...")
+
+
+def _load_whole(name: str, **options: Any) -> Any:
     """Refuse a model that transformers would fill up with random weights."""
     with _loading(name, "weights") as transformers:
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
             name,
-            dtype=dtype,
             trust_remote_code=False,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
+            **options,
         )
     if missing := report["missing_keys"]:
         raise UsageError(f"{name} lacks {len(missing)} of its weights, such as {min(missing)}")
@@ -81,18 +91,18 @@ class Pretrained:
         self.tokenizer = tokenizer
 
     def corpus(self, paths: Sequence[Path], context: int, seed: int) -> Corpus:
-        """Read the text at the paths, with the end-of-text token after each file."""
-        end = [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
-        pieces = [torch.empty(0, dtype=torch.int32)]
-        for text in filter(str.strip, map(read_text, text_files(paths))):
-            ids = self.tokenizer(text, verbose=False, return_attention_mask=False).input_ids
-            pieces.append(torch.tensor(ids if ids[-1:] == end else ids + end, dtype=torch.int32))
-        tokens = torch.cat(pieces)
-        if len(tokens) <= 2 * context:
+        """Read the text at the paths, with the end-of-text token after each document."""
+        documents, tokenizer = Documents(paths, TEXT_COST), Tokenizer(self.tokenizer)
+        ids = array.array("i")
+        for document in documents:
+            for run in tokenizer.encode(document):
+                ids.extend(run)
+        if len(ids) <= 2 * context:
             raise UsageError(
-                f"{', '.join(map(str, paths))} is too short: it has {len(tokens)} tokens, and "
+                f"{documents.source} is too short: it has {len(ids)} tokens, and "
                 f"--context {context} needs {2 * context + 1}"
             )
+        tokens = torch.frombuffer(ids, dtype=torch.int32)
         if tokens.max() >= self.config.vocab_size:
             raise UsageError(
                 f"the tokenizer has more than the model's {self.config.vocab_size} tokens"
@@ -103,8 +113,14 @@ class Pretrained:
         """Write what plain transformers loads. The folder appears whole or not at all."""
         state = {k: v for k, v in model.state_dict().items() if not k.endswith(STATE_KEY)}
         staging = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
-        model.save_pretrained(staging / folder.name, state_dict=state)
-        self.tokenizer.save_pretrained(staging / folder.name)
+        try:
+            model.save_pretrained(staging / folder.name, state_dict=state)
+            self.tokenizer.save_pretrained(staging / folder.name)
+        except BaseException as error:  # each file's writer has errors of its own
+            shutil.rmtree(staging, ignore_errors=True)
+            if isinstance(error, Exception):
+                raise UsageError(f"cannot write {folder}: {_in_one_line(error)}") from None
+            raise
         try:
             (staging / folder.name).replace(folder)
         except OSError as error:
@@ -120,7 +136,7 @@ class FineTuner(Trainer):
         assert settings.model is not None
         dtype = torch.bfloat16 if settings.dtype == "bfloat16" else torch.float32
         torch.manual_seed(settings.seed)
-        model: nn.Module = _load_whole(settings.model, dtype)
+        model: nn.Module = _load_whole(settings.model, dtype=dtype)
         model.to(self.device).train()
         if settings.recipe != NO_RECIPE:
             ottava.convert(model, settings.recipe, weights=settings.weights)
@@ -134,3 +150,16 @@ class FineTuner(Trainer):
     def _logits(self, tokens: Tensor) -> Tensor:
         logits: Tensor = self.model(tokens, use_cache=False).logits
         return logits
+
+
+class _AsLoaded(FineTuner):
+    def _build_model(self) -> nn.Module:
+        assert self.settings.model is not None
+        model: nn.Module = _load_whole(self.settings.model)
+        # Widening keeps the values as they were loaded, and spares a CPU slow 16-bit products.
+        return model.to(self.device, torch.float32 if self.settings.dtype == "float32" else None)
+
+
+def plain_loss(name: str, settings: Settings, device: torch.device, corpus: Corpus) -> float:
+    """Return the validation loss of what `from_pretrained` gives by default, without FP8."""
+    return _AsLoaded(replace(settings.twin(), model=name), device).evaluate(corpus.validation)

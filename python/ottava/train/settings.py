@@ -1,12 +1,12 @@
 """Everything that decides the course of a training run."""
 
-import os
 from dataclasses import dataclass, replace
 
 import torch
 
 from ottava.cli import UsageError
 from ottava.recipe import DEFAULT_RECIPE
+from ottava.train.text import usable_memory
 
 NO_RECIPE = "none"
 DTYPES = ("mixed", "float32", "bfloat16")
@@ -79,7 +79,7 @@ def check_fits(settings: Settings, device: torch.device) -> None:
     if device.type == "cuda":
         memory = torch.cuda.get_device_properties(device).total_memory
     else:
-        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        memory = usable_memory()
     tokens = settings.batch * settings.context
     weights = 13 * settings.width**2 * settings.layers
     activations = 13 * settings.width * settings.layers * tokens

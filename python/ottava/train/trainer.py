@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import ottava
+from ottava._dtensor import local_part
 from ottava.cli import UsageError
 from ottava.optim import AdamW
 from ottava.train.model import ByteModel
@@ -90,6 +91,16 @@ class Trainer:
             total += self.loss(batch) * len(batch)
         self.model.train()
         return self._finite(total / len(windows))
+
+    @torch.no_grad()
+    def check_sound(self, windows: Tensor) -> None:
+        """Refuse weights that the last update ruined, which its loss, taken before, cannot show."""
+        total = torch.zeros((), device=self.device)
+        for parameter in map(local_part, self.model.parameters()):
+            if parameter.numel():
+                total += parameter.abs().amax().to(total) * 0  # NaN unless all are finite
+        self._finite(total)
+        self.evaluate(windows[: self.settings.batch])
 
     def _build_model(self) -> nn.Module:
         return build_model(self.settings, self.device)

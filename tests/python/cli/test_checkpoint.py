@@ -1,9 +1,14 @@
+import os
 import signal
 import subprocess
 import sys
 
 import pytest
 import torch
+
+from limits import files_up_to
+from ottava.cli import main
+from ottava.train.trainer import Trainer
 
 KILLED_IN_SECOND_SAVE = """
 import os, signal, sys, torch
@@ -12,7 +17,7 @@ from ottava.cli import main
 def save(state, file, real=torch.save):
     real(state, file)
     if state["step"] == 4:
-        file.truncate(1000)
+        file.file.truncate(1000)
         os.kill(os.getpid(), signal.SIGKILL)
 
 torch.save = save
@@ -110,3 +115,68 @@ def test_a_new_run_does_not_replace_a_checkpoint(saved, tiny_flags, refusal):
     before = saved.read_bytes()
     assert "--resume" in refusal("train", *tiny_flags, "--save", saved)
     assert saved.read_bytes() == before
+
+
+def test_a_record_that_torch_would_skip_is_refused(saved, tiny_flags, refusal):
+    content = bytearray(saved.read_bytes())
+    content[content.rindex(b"archive/data/0") - 8] ^= 0x10  # the attribute of a folder
+    saved.write_bytes(content)
+    assert "damaged" in refusal("train", *tiny_flags, "--resume", saved)
+
+
+def test_a_pipe_is_no_checkpoint(tiny_flags, refusal):
+    os.mkfifo("pipe")
+    assert "not a checkpoint" in refusal("train", *tiny_flags, "--resume", "pipe")
+
+
+@pytest.mark.parametrize("flags", ["--log", "--compare --page"])
+def test_no_output_replaces_another_runs_checkpoint(flags, saved, tiny_flags, refusal):
+    before = saved.read_bytes()
+    os.link(saved, "link")
+    for name in (saved, "link"):
+        assert "would overwrite" in refusal("train", *tiny_flags, *flags.split(), name)
+    assert saved.read_bytes() == before
+
+
+@pytest.mark.parametrize(("row", "value"), [(0, torch.nan), (0, torch.inf), (slice(None), 3e38)])
+def test_ruined_weights_do_not_replace_a_checkpoint(row, value, saved, tiny_flags, monkeypatch):
+    def step(trainer, windows, real=Trainer.step):
+        loss = real(trainer, windows)
+        # No text has the byte 0, so no loss shows what its row holds.
+        layer = trainer.model.embedding if row == 0 else trainer.model.lm_head
+        layer.weight.data[row] = value
+        return loss
+
+    monkeypatch.setattr(Trainer, "step", step)
+    before = saved.read_bytes()
+    assert main(["train", *tiny_flags, *f"--resume {saved} --save {saved} --save-every 1".split()])
+    assert saved.read_bytes() == before
+
+
+def test_a_full_disk_keeps_the_checkpoint(saved, tiny_flags, tmp_path, capsys):
+    before = saved.read_bytes()
+    with files_up_to(len(before) // 2):
+        assert main(["train", *tiny_flags, "--resume", str(saved), "--save", str(saved)]) == 2
+    assert f"cannot write {saved}" in capsys.readouterr().err.splitlines()[-1]
+    assert saved.read_bytes() == before
+    assert not list(tmp_path.glob(".*"))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_inside_a_step_saves_that_step(number, train, tiny_flags, monkeypatch):
+    def loss(trainer, windows, real=Trainer.loss):
+        if trainer.steps_done == 2 and torch.is_grad_enabled():
+            signal.raise_signal(number)
+            signal.raise_signal(number)  # as when a launcher passes it on
+        return real(trainer, windows)
+
+    flags = ["--device", "cpu", "--save", "run.pt"]
+    before = signal.signal(number, signal.default_int_handler)  # a shell may have it ignored
+    try:
+        with monkeypatch.context() as patch:
+            patch.setattr(Trainer, "loss", loss)
+            assert main(["train", *tiny_flags, *flags, "--log", "log.jsonl"]) == 128 + number
+    finally:
+        assert signal.signal(number, before) is signal.default_int_handler
+    assert torch.load("run.pt")["step"] == 3
+    assert train(*flags, "--resume", "run.pt") == train("--device", "cpu", log="whole.jsonl")

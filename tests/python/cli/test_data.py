@@ -1,8 +1,13 @@
+import json
+import os
 import random
+import tracemalloc
+from pathlib import Path
 
 import pytest
 import torch
 
+from ottava.train import text
 from ottava.train.data import Corpus
 
 
@@ -89,3 +94,66 @@ def test_bad_text_gets_one_line_that_names_the_file(content, cause, tmp_path, re
 
 def test_an_empty_folder_is_refused(tmp_path, refusal):
     assert "no text" in refusal("train", "--data", tmp_path)
+
+
+@pytest.mark.parametrize("name", ["data.jsonl", "train.json"])
+def test_json_lines_give_their_text_field(name, text_file, monkeypatch):
+    monkeypatch.setattr(text, "BLOCK", 50)
+    lines = text_file.read_text(encoding="utf-8").splitlines()
+    records = [json.dumps({"id": 1, "text": line}) for line in lines]
+    Path(name).write_text("\r\n\r\n".join(records), encoding="utf-8-sig")
+    assert fingerprint(Path(name)) == fingerprint(text_file)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ('{"messages": []}', 'no "text" field'),
+        ('{"text": null}', 'no "text" field'),
+        ("[1]", 'no "text" field'),
+        ('{"text": "cut', "not a record"),
+        (r'{"text": "\ud800"}', "surrogate"),
+    ],
+)
+def test_a_bad_record_gets_one_line_that_names_it(line, cause, refusal):
+    Path("data.jsonl").write_text(f'{{"text": "good"}}\n{line}\n')
+    found = refusal("train", "--data", "data.jsonl")
+    assert "data.jsonl, line 2," in found
+    assert cause in found
+
+
+def test_a_bad_byte_is_located_past_the_first_block(refusal):
+    Path("late.txt").write_bytes(b"a" * 100_000 + b"\xff" + b"a" * 100)
+    assert "at byte 100000" in refusal("train", "--data", "late.txt")
+
+
+def test_a_pipe_is_read_unless_nothing_writes_to_it(text_file, refusal):
+    reading, writing = os.pipe()
+    os.write(writing, text_file.read_bytes())
+    os.close(writing)
+    assert fingerprint(Path(f"/dev/fd/{reading}")) == fingerprint(text_file)
+    os.close(reading)
+    os.mkfifo("pipe")
+    assert "pipe that nothing writes to" in refusal("train", "--data", "pipe")
+
+
+def test_names_need_not_be_utf8(train, text_file):
+    data, page = (Path(os.fsdecode(name)) for name in (b"caf\xe9.txt", b"caf\xe9.html"))
+    data.write_bytes(text_file.read_bytes())
+    train("--data", data, "--compare", "--page", page, "--save", page.with_suffix(".pt"))
+    assert "</html>" in page.read_text(encoding="utf-8")
+
+
+def test_text_past_the_limit_is_refused_unread(refusal):
+    with Path("huge.txt").open("wb") as file:
+        file.truncate(text.usable_memory() // 2 + 1)  # a hole, whose NUL bytes would be refused
+    assert "huge.txt is too large" in refusal("train", "--data", "huge.txt")
+
+
+def test_reading_takes_little_more_than_the_text():
+    size = Path("long.txt").write_bytes("naïve 🦊 jumps\n".encode() * 200_000)
+    tracemalloc.start()
+    fingerprint(Path("long.txt"))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert size < peak < 1.5 * size

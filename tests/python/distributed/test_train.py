@@ -2,6 +2,7 @@ import argparse
 import json
 import os
 import runpy
+import signal
 import socket
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from distributed import ranks
 from distributed.ranks import on_ranks
 from ottava.cli import main
 from ottava.cli.commands.train import configure
+from ottava.distributed.checkpoint import read_extra
 from ottava.train import parallel
 
 TINY = "--width 32 --layers 1 --context 16 --batch 6 --accumulate 2 --steps 20 --dtype float32"
@@ -69,6 +71,26 @@ def test_a_run_resumes_on_other_ranks_and_in_one_process(device, folder):
     train(device, folder, flags + " --resume {0}/run")
     train(device, folder, "--weights cached --quant-states fp8 --log {0}/one")
     torch.testing.assert_close(losses(folder / "log"), losses(folder / "one"), rtol=0.01, atol=0)
+
+
+@on_ranks(2)
+def test_a_signal_to_one_rank_makes_all_save_the_same_step(device, folder):
+    def step(trainer, windows, real=parallel.ParallelTrainer.step):
+        if trainer.steps_done == 2 and torch.distributed.get_rank() == 1:
+            signal.raise_signal(signal.SIGTERM)
+        return real(trainer, windows)
+
+    flags = "--parallel fsdp --save {0}/run"
+    with mock.patch.object(parallel.ParallelTrainer, "step", step):
+        assert status(device, folder, flags) == 128 + signal.SIGTERM
+    assert read_extra(folder / "run")["step"] == 3
+
+
+@on_ranks(2)
+def test_ranks_that_read_different_text_are_refused(device, folder):
+    own = folder / f"{torch.distributed.get_rank()}.txt"
+    own.write_text(own.name)
+    assert status(device, folder, f"--data {own}") == 2
 
 
 @on_ranks(2)

@@ -1,13 +1,17 @@
 """ottava train --model."""
 
 import json
+import os
+import re
 import sys
+from types import SimpleNamespace
 
 import pytest
 import safetensors.torch
 import torch
 import transformers
 
+from limits import files_up_to
 from ottava.cli import main
 from reference import assert_identical
 
@@ -62,6 +66,40 @@ def test_plain_transformers_loads_the_tuned_model(name, flags, saved, tune, text
     assert after < before - 0.2
 
 
+def test_the_losses_before_and_as_saved_are_plain_transformers(
+    saved, tune, text_file, tmp_path, capsys
+):
+    source = saved("llama")
+    text_file.write_text(text_file.read_text()[:40])  # two windows, and the second is held out
+    assert tune(source, "--lr", 0.005, "--dtype", "float32", "--weights", "packed") == 0
+    shown = dict(re.findall(r"(?m)^(.*?) +validation loss (\S+)", capsys.readouterr().out))
+    assert list(shown) == ["before training", "tensorwise", "as saved"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    tokens = tokenizer(text_file.read_text(), return_tensors="pt").input_ids[:, 16:33]
+    for label, folder in (("before training", source), ("as saved", tmp_path / "llama-tuned")):
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        expected = model(tokens, labels=tokens).loss.item()
+        assert float(shown[label]) == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_full_disk_gets_one_line_and_the_checkpoint_gives_the_model(
+    saved, tune, tmp_path, capsys, monkeypatch
+):
+    source = saved("llama")
+    assert tune(source, "--output", "whole", "--save", "run.pt") == 0
+    before, flags = set(tmp_path.iterdir()), ("--output", "again", "--resume", "run.pt")
+    with files_up_to(10_000):
+        assert tune(source, *flags) == 2
+    assert f"cannot write {tmp_path / 'again'}" in capsys.readouterr().err.splitlines()[-1]
+    with monkeypatch.context() as patch:
+        patch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(total=10**9, free=10_000))
+        assert tune(source) == 2
+    assert "free: choose another --output" in capsys.readouterr().err.splitlines()[-1]
+    assert set(tmp_path.iterdir()) == before
+    assert tune(source, *flags) == 0
+    assert_identical(weights_in(tmp_path / "again"), weights_in(tmp_path / "whole"))
+
+
 def test_a_resumed_run_draws_the_same_dropout(saved, tune, tmp_path, device):
     source = saved("gpt2")
     assert tune(source, "--output", "whole") == 0
@@ -82,6 +120,8 @@ def test_a_resumed_run_draws_the_same_dropout(saved, tune, tmp_path, device):
         ("llama", ["--width", 64], "cannot go with --model"),
         ("llama", ["--output", "llama"], "exists: choose another --output"),
         ("llama", ["--output", "out", "--log", "out/log"], "is inside --output"),
+        ("llama", ["--output", os.fsdecode(b"caf\xe9")], "needs a UTF-8 name"),
+        ("llama", ["--log", "llama/config.json"], "would overwrite"),
         ("llama", ["--stop-at", 2], "needs --save"),
     ],
 )

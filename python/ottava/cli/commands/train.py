@@ -1,6 +1,10 @@
 """Train a small byte-level language model in FP8, or fine-tune a Hugging Face one."""
 
+import gc
+import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import fields
 from pathlib import Path
 
@@ -9,10 +13,11 @@ from ottava.cli.flags import add_arguments
 from ottava.recipe import RECIPES
 from ottava.train import checkpoint, parallel, pretrained
 from ottava.train.data import Corpus
+from ottava.train.interruption import Interrupted, Interruption
 from ottava.train.log import Record, open_log
 from ottava.train.loop import Result, train
 from ottava.train.outcome import Outcome, examine
-from ottava.train.outputs import check_outputs, model_output, unused_page
+from ottava.train.outputs import check_outputs, check_room, model_output, unused_page
 from ottava.train.settings import (
     BYTE_MODEL_SHAPE,
     DTYPES,
@@ -44,7 +49,8 @@ def configure(parser: ArgumentParser) -> None:
         action="extend",
         default=[],
         metavar="PATH",
-        help="UTF-8 text files, or folders of them (default: Python's standard library)",
+        help="UTF-8 text, JSON Lines with a text field, or folders of them "
+        "(default: Python's standard library)",
     )
     parser.add_argument(
         "--compare",
@@ -88,7 +94,9 @@ def configure(parser: ArgumentParser) -> None:
     group.add_argument(
         "--log", "--log-file", type=Path, metavar="FILE", help="write each step as JSON Lines"
     )
-    group.add_argument("--save", type=Path, metavar="FILE", help="write a checkpoint at the end")
+    group.add_argument(
+        "--save", type=Path, metavar="FILE", help="write a checkpoint at the end, or on Ctrl-C"
+    )
     group.add_argument("--save-every", type=values.count, metavar="N", help="and every N steps")
     group.add_argument("--resume", type=Path, metavar="FILE", help="go on from a checkpoint")
     group.add_argument(
@@ -99,7 +107,11 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     with parallel.joined(arguments):
-        return run_here(arguments)
+        try:
+            return run_here(arguments)
+        except Interrupted as interrupted:
+            print(f"saved the last step: go on with --resume {arguments.save}", file=sys.stderr)
+            return 128 + interrupted.number
 
 
 def run_here(arguments: Namespace) -> int:
@@ -116,11 +128,15 @@ def run_here(arguments: Namespace) -> int:
     read_corpus = source.corpus if source else Corpus.of_bytes
     make_trainer = pretrained.FineTuner if source else parallel.trainers(settings, arguments)
     corpus = read_corpus(arguments.data, settings.context, settings.seed)
+    parallel.check_same_text(corpus)
     state = checkpoint.read(arguments.resume, settings, corpus) if arguments.resume else None
     steps_done = state["step"] if state else 0
-    if steps_done >= last_step:
+    # A finished run may still have its model to write, as after a full disk.
+    if steps_done > last_step or (steps_done == last_step and (arguments.compare or not output)):
         raise UsageError(f"{arguments.resume} is already at step {steps_done}: raise --steps")
     check_outputs(arguments)
+    if settings.model is not None:
+        print_plain_loss("before training", settings.model, settings, arguments, corpus)
 
     with open_log(arguments.log, steps_done) as log:
         # The twin goes first, so that each record can hold both losses.
@@ -131,22 +147,51 @@ def run_here(arguments: Namespace) -> int:
         if state:
             checkpoint.restore(trainer, state)
             del state
-
-        def after_step(record: Record) -> None:
-            step = trainer.steps_done
-            log(record | twin_record(twin.result, step) if twin else record)
-            due = step == last_step or (arguments.save_every and step % arguments.save_every == 0)
-            if arguments.save and due:
-                checkpoint.save(arguments.save, trainer, corpus)
-
-        result = train(trainer, corpus, last_step, settings.recipe, after_step)
-    print_results(trainer, corpus, result, twin.result if twin else None)
+        if output:
+            check_room(output, sum(p.numel() * p.itemsize for p in trainer.model.parameters()))
+        twin_result = twin.result if twin else None
+        result = train_and_save(arguments, trainer, corpus, last_step, log, twin_result)
+    print_results(trainer, corpus, result, twin_result)
     if source and output:
+        trainer.check_sound(corpus.validation)
         source.save(trainer.model, output)
         print(f"saved the model in {output}")
     if twin:
         write_page(arguments, trainer, corpus, examine(trainer, corpus, result), twin)
+    if output:
+        del trainer
+        gc.collect()  # so that the two models never share the device
+        print_plain_loss("as saved", str(output), settings, arguments, corpus)
     return 0
+
+
+def train_and_save(
+    arguments: Namespace,
+    trainer: Trainer,
+    corpus: Corpus,
+    last_step: int,
+    log: Callable[[Record], object],
+    twin: Result | None,
+) -> Result:
+    def after_step(record: Record) -> None:
+        step, every = trainer.steps_done, arguments.save_every
+        log(record | twin_record(twin, step) if twin else record)
+        if interruption:
+            signal = interruption.received()
+            if signal or step == last_step or (every and step % every == 0):
+                checkpoint.save(arguments.save, trainer, corpus)
+            if signal:
+                raise Interrupted(signal)
+
+    with Interruption(trainer.device) if arguments.save else nullcontext() as interruption:
+        return train(trainer, corpus, last_step, trainer.settings.recipe, after_step)
+
+
+def print_plain_loss(
+    label: str, model: str, settings: Settings, arguments: Namespace, corpus: Corpus
+) -> None:
+    loss = pretrained.plain_loss(model, settings, arguments.device, corpus)
+    print(f"{label:<15} validation loss {loss:.4f}", flush=True)
 
 
 def train_twin(trainer: Trainer, corpus: Corpus, last_step: int) -> Outcome:
@@ -161,7 +206,7 @@ def write_page(
     about = describe(trainer, corpus)
     page = render(trainer.settings, arguments.data, trainer.device, about, ours, twin)
     path = arguments.page or unused_page()
-    path.write_text(page, encoding="utf-8")
+    path.write_text(page, encoding="utf-8", errors="backslashreplace")
     print(f"Curves, memory and each layer's errors: {path}")
 
 
@@ -198,8 +243,8 @@ def print_results(trainer: Trainer, corpus: Corpus, result: Result, twin: Result
     for name, outcome in ((trainer.settings.recipe, result), ("twin", twin)):
         if outcome:
             print(
-                f"{name:<12} validation loss {outcome.validation_loss:.4f}"
+                f"{name:<15} validation loss {outcome.validation_loss:.4f}"
                 f"{outcome.tokens_per_second:>12,.0f} tokens/s"
             )
     if twin and twin.validation_loss:
-        print(f"{'difference':<12} {result.validation_loss / twin.validation_loss - 1:+.2%}")
+        print(f"{'difference':<15} {result.validation_loss / twin.validation_loss - 1:+.2%}")
