@@ -146,7 +146,9 @@ def _decoded(shard: dict[str, Any], place: Window) -> dict[str, Any]:
     if "moments" not in shard:
         return shard
     others = {key: value for key, value in shard.items() if key not in ("moments", "layout")}
-    return others | state.to_torch(shard, torch.Size(place[0]), torch.device("cpu"))
+    rows = state.decode(shard, torch.Size(place[0]), torch.device("cpu"))
+    moments = zip(state.TORCH_MOMENTS, (row.view(place[0]) for row in rows), strict=False)
+    return others | dict(moments) | {"step": shard["step"].float()}
 
 
 def _paste(held: dict[str, Any], wanted: Window, shard: dict[str, Any], place: Window) -> None:
