@@ -36,6 +36,13 @@ struct GroupedProduct {
 void grouped_matmul(const Context& context, const GroupedProduct& product,
                     std::span<const int32_t> ends);
 
+/// The pass over only the tokens that belong to a group, since the others may hold anything and
+/// must meet no scale. Zeroes the others' rows of Y or dX. X^T is saved at its buffer's start.
+LinearForward grouped_tokens(const Context& context, const Recipe& recipe, LinearForward layer,
+                             std::span<const int32_t> ends);
+LinearBackward grouped_tokens(const Context& context, const Recipe& recipe, LinearBackward layer,
+                              std::span<const int32_t> ends);
+
 /// Calls `multiply` with the arguments of each of those plain products.
 void for_each_group(const Context& context, const GroupedProduct& product,
                     std::span<const int32_t> ends, const Multiply& multiply);

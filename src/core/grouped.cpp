@@ -137,6 +137,23 @@ void multiply_groups(const Context& context, const GroupedProduct& product,
   if (context.observer != nullptr) context.observer->after_groups(context, product, ends);
 }
 
+// Ends that do not fit are left for the product to refuse.
+int64_t grouped_count(std::span<const int32_t> ends, int64_t tokens) {
+  return ends.empty() || ends.back() < 0 ? tokens : smaller<int64_t>(ends.back(), tokens);
+}
+
+Matrix zero_rows_after(const Context& context, const Matrix& result, int64_t count) {
+  if (!result) return result.slice_rows(0, smaller(count, result.rows));
+  const Matrix rest = result.slice_rows(count, result.rows - count);
+  if (rest) context.run(CopyJob{.to = rest});
+  return result.slice_rows(0, count);
+}
+
+Quantized with_tokens(const Recipe& recipe, const Quantized& input_t, int64_t count) {
+  if (!input_t || !recipe.input) return input_t;
+  return operand_view(input_t.codes.data, input_t.codes.rows, count, *recipe.input);
+}
+
 bool has_row_scales(Format format, Block block) {
   return format == Format::kE4M3 && (block.is_whole() || block == Block{1, Block::kWhole});
 }
@@ -179,9 +196,29 @@ void grouped_matmul(const Context& context, const GroupedProduct& product,
   multiply_groups(
       context, product, ends, [&](const auto&... arguments) { matmul(context, arguments...); },
       context.device_type() == DeviceType::kCpu && context.observer == nullptr);
-  if (product.ragged == Ragged::kDepth) return;
-  const Matrix rest = product.out.slice_rows(ends.back(), product.out.rows - ends.back());
-  if (rest) context.run(CopyJob{.to = rest});
+  if (product.ragged == Ragged::kRows) zero_rows_after(context, product.out, ends.back());
+}
+
+LinearForward grouped_tokens(const Context& context, const Recipe& recipe, LinearForward layer,
+                             std::span<const int32_t> ends) {
+  const int64_t count = grouped_count(ends, layer.input.rows);
+  layer.input.rows = count;
+  layer.output = zero_rows_after(context, layer.output, count);
+  layer.saved_input = with_tokens(recipe, layer.saved_input, count);
+  return layer;
+}
+
+LinearBackward grouped_tokens(const Context& context, const Recipe& recipe, LinearBackward layer,
+                              std::span<const int32_t> ends) {
+  const int64_t count = grouped_count(ends, layer.grad_output.rows);
+  layer.grad_output.rows = count;
+  layer.grad_input = zero_rows_after(context, layer.grad_input, count);
+  if (layer.input_t.is_fp8) {
+    layer.input_t = with_tokens(recipe, layer.input_t.fp8, count);
+  } else {
+    layer.input_t.dense.cols = count;
+  }
+  return layer;
 }
 
 int64_t group_alignment(const Recipe& recipe) {

@@ -108,6 +108,12 @@ class GroupedLayer {
     };
   }
 
+  // A single launch's groups cover all the tokens.
+  template <class Pass>
+  [[nodiscard]] Pass tokens_of(const Recipe& recipe, const Pass& pass) const {
+    return single_launch_ ? pass : grouped_tokens(context_, recipe, pass, ends_in(offsets_));
+  }
+
  private:
   static std::span<const int32_t> ends_in(const Tensor& offsets) {
     return {static_cast<const int32_t*>(offsets.data_ptr()), static_cast<size_t>(offsets.numel())};
@@ -164,7 +170,7 @@ std::tuple<Tensor, Tensor, Tensor> forward(const Tensor& input, const Tensor& we
   const Tensor saved = attach_saved_input(context, recipe, save_input, pass);
   const Tensor amax = attach_saved_amax(context, recipe, pass);
 
-  linear_forward(context, recipe, pass);
+  linear_forward(context, recipe, layer.tokens_of(recipe, pass));
   return {output.tensor, saved, amax};
 }
 
@@ -201,7 +207,7 @@ std::tuple<Tensor, Tensor> backward(const Tensor& grad_output, const OptionalTen
   pass.grad_weight = dw.view;
   pass.grad_input_product = layer.product(dx.tensor, Ragged::kRows);
   pass.grad_weight_product = layer.product(dw.tensor, Ragged::kDepth);
-  linear_backward(context, recipe, pass);
+  linear_backward(context, recipe, layer.tokens_of(recipe, pass));
   return {dx.tensor, dw.tensor};
 }
 
