@@ -13,7 +13,8 @@ struct CastOptions {
   /// for other rules an amax that is already known, which saves a read of the input.
   Matrix basis;
   Matrix basis_t;
-  /// For ScaleRule::kDelayed, a History's state. Without one the input's own amax serves.
+  /// For ScaleRule::kDelayed, a History's state. The input's own amax serves without one, and
+  /// where the history does not fit the input, which is then read twice.
   const float* history = nullptr;
   float* amax = nullptr;          ///< receives the input's amax
   bool accumulate_amax = false;   ///< unless it holds a larger one

@@ -38,9 +38,7 @@ struct AmaxJob {
   Matrix input;  ///< fp32, bf16 or fp16; not empty; contiguous rows
   AmaxTarget first;
   AmaxTarget second;
-  bool accumulate = false;  ///< keep what the targets hold where it is larger
-  /// With whole-tensor targets: if *known > 0, no input is read, and it raises the first alone.
-  const float* known = nullptr;
+  bool accumulate = false;        ///< keep what the targets hold where it is larger
   const int32_t* skip = nullptr;  ///< if *skip != 0, the targets may be left undefined
 };
 
@@ -124,6 +122,20 @@ struct ScaledProductJob {
   Matrix bias;              ///< one row of any floating dtype, or absent
   bool accumulate = false;  ///< add to `out`; never with a bias
   bool fast = false;        ///< fast accumulation may be used where the scale mode has it
+};
+
+/// DelayedCast::verify on each of the results of one kernel.
+struct VerifyScalesJob {
+  static constexpr const char* kName = "verify delayed scales";
+  DelayedCast casts[3];
+  int32_t* all_fit = nullptr;     ///< receives the `skip` of the second cast; may be null
+  const int32_t* skip = nullptr;  ///< the first cast's, which the second inherits
+
+  OTTAVA_INLINE void verify() const {
+    bool fit = true;
+    for (const DelayedCast& cast : casts) fit = cast.verify() && fit;
+    if (all_fit != nullptr) *all_fit = fit || (skip != nullptr && *skip != 0) ? 1 : 0;
+  }
 };
 
 /// History::advance on each, in one launch.

@@ -9,8 +9,8 @@
 
 namespace ottava {
 
-/// Writes what `cast` takes as CastOptions::basis and basis_t, in one read of `input` or, where
-/// a delayed `history` serves, in none. Under one scale, `basis_t` is absent.
+/// Writes what `cast` takes as CastOptions::basis and basis_t, in one read of `input`. Under one
+/// scale, `basis_t` is absent, and a delayed `history` gives the basis if it fits the input.
 void measure_bases(const Context& context, const Matrix& input, const CastSpec& spec,
                    const float* history, const Matrix& basis, const Matrix& basis_t);
 

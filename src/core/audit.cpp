@@ -37,15 +37,16 @@ std::array<Values, 2> fetch_bases(const Context& context, const CastCall& call) 
   if (call.spec.scaling.rule != ScaleRule::kDelayed || call.options.history == nullptr) return {};
   Values known(1, 1);
   known(0, 0) = fetch_number(context, call.options.history + History::kBasis);
-  if (known(0, 0) > 0.0F) return {known, known};
-  return {};
+  return {known, known};
 }
 
 // An amax that came with a cast is another kernel's result, so it is not taken on trust.
 Values sound_basis(const Values& input, const CastSpec& spec, Values basis, bool is_shared) {
-  if (!basis || !spec.scaling.needs_amax() || spec.scaling.rule == ScaleRule::kDelayed)
-    return basis;
+  if (!basis || !spec.scaling.needs_amax()) return basis;
   Values amaxes = audit::block_amaxes(input, spec.block);
+  if (spec.scaling.rule == ScaleRule::kDelayed && History::fits(basis(0, 0), amaxes(0, 0))) {
+    return basis;
+  }
   if (is_shared)
     std::ranges::transform(amaxes.data, basis.data, amaxes.data.begin(), std::ranges::max);
   return amaxes;
@@ -202,7 +203,8 @@ void Audit::cast(const Context& context, const CastCall& call, const Work& work)
     if (!out) continue;
     if (transposed) input = audit::transposed(context, input);
     Encoded actual = fetch(context, out);
-    const Values basis = sound_basis(input, call.spec, bases[transposed ? 1 : 0], is_shared);
+    const Values basis = sound_basis(input, call.spec, bases[transposed ? 1 : 0],
+                                     is_shared && (call.options.basis || call.options.basis_t));
     // A cast that is skipped does not echo its given scales.
     if (call.options.skip != nullptr && call.spec.scaling.rule == ScaleRule::kGiven)
       actual.scales = basis;

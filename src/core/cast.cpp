@@ -57,6 +57,28 @@ ScratchMatrix block_amaxes(const Context& context, const Quantized& out) {
           Block::count(out.block.cols, out.codes.cols)};
 }
 
+// Casts under the history's scale, and again if the amax that this finds does not fit it. The
+// device decides, so that the host never waits.
+void run_delayed(const Context& context, CastJob job, const CastOptions& options) {
+  const ScratchMatrix scratch(context, DType::kF32, 1, 2);
+  auto* measured = scratch.at<float>(0, 0);
+  auto* fits = scratch.at<int32_t>(0, 1);
+  const auto run = [&](const float* basis) {
+    job.row_major.basis = job.column_major.basis =
+        Matrix::dense(const_cast<float*>(basis), DType::kF32, 1, 1);
+    context.run(job);
+  };
+  context.run(CopyJob{.to = scratch});
+  job.amax = measured;
+  run(options.history + History::kBasis);
+  context.run(VerifyScalesJob{
+      {{options.history, measured, options.amax, options.accumulate_amax}}, fits, options.skip});
+  job.amax = nullptr;
+  job.column_sums = {};
+  job.skip = fits;
+  run(measured);
+}
+
 void run_cast(const Context& context, const Matrix& input, const CastSpec& spec,
               const Quantized& out, const Quantized& out_t, const CastOptions& options) {
   require_result(out, input.rows, input.cols, spec);
@@ -84,6 +106,10 @@ void run_cast(const Context& context, const Matrix& input, const CastSpec& spec,
   require_basis(basis_t, job.column_major.out);
   const bool has_basis = (!out || basis) && (!out_t || basis_t);
   require(has_basis || spec.scaling.rule != ScaleRule::kGiven, "this cast needs its scales given");
+  if (!has_basis && spec.scaling.rule == ScaleRule::kDelayed && options.history != nullptr) {
+    require(spec.block.is_whole(), "delayed scaling takes one scale for the whole tensor");
+    return run_delayed(context, job, options);
+  }
 
   Matrix stale_amax =
       Matrix::dense(options.accumulate_amax ? nullptr : job.amax, DType::kF32, 1, 1);
@@ -92,20 +118,11 @@ void run_cast(const Context& context, const Matrix& input, const CastSpec& spec,
   if (!has_basis) basis = basis_t = {};
   if (!has_basis && spec.scaling.needs_amax() && !fits_in_tile(spec.block)) {
     AmaxJob measure{.input = source, .skip = options.skip};
-    if (spec.scaling.rule == ScaleRule::kDelayed && options.history != nullptr) {
-      require(spec.block.is_whole(), "delayed scaling takes one scale for the whole tensor");
-      measure.known = options.history + History::kBasis;
-    }
-    if (spec.block.is_whole() && stale_amax && measure.known == nullptr &&
-        options.skip == nullptr) {
+    if (spec.block.is_whole() && stale_amax && options.skip == nullptr) {
       basis = basis_t = std::exchange(stale_amax, {});
       job.amax = nullptr;
     } else if (symmetric) {
       basis = basis_t = measured = block_amaxes(context, out ? out : out_t.t());
-      // Measuring clears its targets, which saves the amax a launch of its own.
-      if (measure.known != nullptr && options.skip == nullptr) {
-        measure.second.amax = std::exchange(stale_amax, {});
-      }
     } else {
       if (out) basis = measured = block_amaxes(context, out);
       if (out_t) basis_t = measured_t = block_amaxes(context, out_t.t());

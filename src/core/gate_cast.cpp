@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "ottava/jobs.h"
 #include "ottava/matmul.h"
 #include "ottava/observer.h"
 
@@ -9,7 +10,7 @@ namespace ottava::fused {
 namespace {
 
 // Columns of a result, from a multiple of kPadding. The scale is written with the first column.
-GateCastTarget target_of(const GateResult& result, int64_t first, int64_t width, float* measured) {
+GateCastTarget target_of(const GateResult& result, int64_t first, int64_t width) {
   const auto columns = [&](const Quantized& codes) {
     Matrix part = codes.codes;
     if (!part) return part;
@@ -21,40 +22,60 @@ GateCastTarget target_of(const GateResult& result, int64_t first, int64_t width,
   const auto scale = [&](const Quantized& codes) {
     return codes && first == 0 ? codes.scales.at<float>(0, 0) : nullptr;
   };
-  const float* history = result.options.history;
-  const bool delayed = result.spec.scaling.rule == ScaleRule::kDelayed && history != nullptr;
   return {.codes = columns(result.out),
           .codes_t = columns(result.out_t.t()).t(),
           .scales = {scale(result.out), scale(result.out_t)},
           .format = result.spec.format,
-          .scaling = result.spec.scaling,
-          .known = delayed ? history + History::kBasis : nullptr,
-          .measured = measured,
-          .amax = result.options.amax};
+          .scaling = result.spec.scaling};
 }
 
 bool is_wanted(const GateResult& result) { return result.out || result.out_t; }
 
+bool has_history(const GateResult& result) {
+  return result.spec.scaling.rule == ScaleRule::kDelayed && result.options.history != nullptr;
+}
+
+// As in `cast`, results whose histories turn out not to fit them are made a second time.
 void run(const Context& context, const GateJob& job, const GateResult& hidden,
          std::span<const GateResult> gradients) {
+  constexpr size_t kResults = 3;
   const int64_t width = job.gate.cols;
-  const ScratchMatrix measured(context, DType::kF32, 1, 3);
-  context.run(CopyJob{.to = measured});
-  const auto target = [&](const GateResult& result, int64_t first, size_t slot) {
-    if (!is_wanted(result)) return GateCastTarget{};
-    if (result.options.amax != nullptr && !result.options.accumulate_amax) {
-      context.run(CopyJob{.to = Matrix::dense(result.options.amax, DType::kF32, 1, 1)});
+  const ScratchMatrix scratch(context, DType::kF32, 1, kResults + 1);  // the amaxes, and a flag
+  context.run(CopyJob{.to = scratch});
+  GateCastJob first{job.activation, job.gate, job.up};
+  if (!gradients.empty()) first.grad_hidden = job.hidden.values;
+  GateCastJob second = first;
+  VerifyScalesJob verify;
+
+  const auto add = [&](size_t index, const GateResult& result, int64_t column, size_t slot) {
+    if (!is_wanted(result)) return;
+    const CastOptions& options = result.options;
+    float* measured = scratch.at<float>(0, 0) + slot;
+    GateCastTarget& target = first.targets[index] = target_of(result, column, width);
+    target.basis = measured;
+    if (has_history(result)) {
+      second.targets[index] = target;
+      target.basis = options.history + History::kBasis;
+      target.amax = measured;
+      verify.casts[slot] = {options.history, measured, options.amax, options.accumulate_amax};
+      second.skip = verify.all_fit = scratch.at<int32_t>(0, kResults);
+      return;
     }
-    return target_of(result, first, width, measured.at<float>(0, 0) + slot);
+    target.measured = measured;
+    target.amax = options.amax;
+    if (options.amax != nullptr && !options.accumulate_amax) {
+      context.run(CopyJob{.to = Matrix::dense(options.amax, DType::kF32, 1, 1)});
+    }
   };
-  GateCastJob fused{job.activation, job.gate, job.up, {}, {target(hidden, 0, 0)}};
+  add(0, hidden, 0, 0);
   if (!gradients.empty()) {
-    fused.grad_hidden = job.hidden.values;
-    fused.targets[1] = target(gradients.front(), 0, 1);
-    fused.targets[2] =
-        target(gradients.back(), gradients.size() == 1 ? width : 0, gradients.size());
+    add(1, gradients.front(), 0, 1);
+    add(2, gradients.back(), gradients.size() == 1 ? width : 0, gradients.size());
   }
-  context.run(fused);
+  context.run(first);
+  if (second.skip == nullptr) return;
+  context.run(verify);
+  context.run(second);
 }
 
 // An observer compares a cast with its input, which the plain gate makes for it.

@@ -13,7 +13,7 @@ bool is_delayed(const std::optional<CastSpec>& spec) {
 
 Matrix scalar(float* value) { return Matrix::dense(value, DType::kF32, 1, 1); }
 
-// A delayed scale comes from its history, whatever is known of this tensor.
+// A delayed cast starts from its history, and measures the tensor itself.
 Matrix measured(const std::optional<CastSpec>& spec, const Matrix& amax) {
   return is_delayed(spec) ? Matrix{} : amax;
 }

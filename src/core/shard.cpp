@@ -78,11 +78,12 @@ void measure_bases(const Context& context, const Matrix& input, const CastSpec& 
     return;
   }
   const ScratchMatrix source = with_contiguous_rows(context, input);
-  const bool delayed = spec.scaling.rule == ScaleRule::kDelayed && history != nullptr;
-  context.run(AmaxJob{.input = source,
-                      .first = {basis, spec.block},
-                      .second = {basis_t.t(), spec.block.t()},
-                      .known = delayed ? history + History::kBasis : nullptr});
+  context.run(AmaxJob{
+      .input = source, .first = {basis, spec.block}, .second = {basis_t.t(), spec.block.t()}});
+  // The largest of the ranks' choices is what one process would choose for all their tokens.
+  if (spec.scaling.rule == ScaleRule::kDelayed && history != nullptr) {
+    context.run(VerifyScalesJob{{{history, basis.at<float>(0, 0)}}});
+  }
 }
 
 void propose_scales(const Context& context, const Shard& shard, const CastSpec& spec,

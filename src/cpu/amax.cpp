@@ -13,10 +13,6 @@ void amax(const Context& context, const AmaxJob& job) {
   for (const AmaxTarget& target : targets) {
     if (target.amax && !job.accumulate) context.run(CopyJob{.to = target.amax});
   }
-  if (job.known != nullptr && *job.known > 0.0F) {
-    return raise_amax(*(job.first.amax ? job.first : job.second).amax.at<float>(0, 0),
-                      bits_of(*job.known));
-  }
   // Each band of tiles raises every column's amax, at the cost of an atomic operation.
   const bool by_column = job.first.block.cols == 1 || job.second.block.cols == 1;
   const Block shape = by_column ? Block{256, kMaxTileCols / 2} : Block{64, kMaxTileCols};

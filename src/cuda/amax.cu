@@ -10,13 +10,7 @@ constexpr int kThreads = 512;
 constexpr int kBlocksPerMultiprocessor = 3;  // which every GPU holds
 constexpr int kLoadsInFlight = 4;
 
-// Whether the input need not be read. A known amax goes to `whole`.
-OTTAVA_DEVICE bool is_settled(const AmaxJob& job, const Matrix& whole) {
-  if (job.skip != nullptr && *job.skip != 0) return true;
-  const float known = job.known != nullptr ? *job.known : 0.0F;
-  if (known > 0.0F && grid_thread() == 0) raise_amax(whole.at<float>(0, 0), bits_of(known));
-  return known > 0.0F;
-}
+OTTAVA_DEVICE bool is_skipped(const AmaxJob& job) { return job.skip != nullptr && *job.skip != 0; }
 
 OTTAVA_DEVICE void clear(const Matrix& amax) {
   if (!amax) return;
@@ -34,7 +28,7 @@ __global__ void __launch_bounds__(kThreads) clear_kernel(const __grid_constant__
 template <class T>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     whole_kernel(const __grid_constant__ AmaxJob job) {
-  if (is_settled(job, job.first.amax)) return;
+  if (is_skipped(job)) return;
   constexpr int kPack = 16 / sizeof(T);
   constexpr int kStride = kThreads * kPack;
   constexpr int kChunk = kStride * kLoadsInFlight;
@@ -76,7 +70,7 @@ template <class T>
 __global__ void __launch_bounds__(kTileThreads)
     tile_kernel(const __grid_constant__ AmaxJob job, const __grid_constant__ LineTargets targets,
                 TileGrid grid) {
-  if (is_settled(job, job.first.amax)) return;
+  if (is_skipped(job)) return;
   __shared__ TileMaxima<T> maxima;
   const Tile tile = grid[blockIdx.x];
   const Patch<T> patch = load_patch<T>(job.input, tile);
@@ -98,7 +92,7 @@ __global__ void __launch_bounds__(kTileThreads)
 // Blocks of any shape.
 __global__ void __launch_bounds__(kThreads)
     element_kernel(const __grid_constant__ AmaxJob job, AmaxTarget target) {
-  if (is_settled(job, target.amax)) return;
+  if (is_skipped(job)) return;
   const Matrix& input = job.input;
   for (int64_t i = grid_thread(); i < input.rows * input.cols; i += grid_threads()) {
     const int64_t row = i / input.cols;

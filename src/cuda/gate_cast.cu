@@ -1,5 +1,7 @@
 // The gate with FP8 results, which spares the values a trip through memory. One pass over the
 // tiles measures them, unless their scales are known, and another computes them again and encodes.
+#include <algorithm>
+
 #include "cuda/fp8.h"
 #include "cuda/magnitude.h"
 #include "ottava/fused/jobs.h"
@@ -68,10 +70,6 @@ OTTAVA_DEVICE void for_each_row(const GateCastJob& job, Tile tile, const Body& b
   }
 }
 
-OTTAVA_DEVICE float known_basis(const GateCastTarget& target) {
-  return target.known == nullptr ? 0.0F : *target.known;
-}
-
 /// Few warps beat what is there, and the others spare the one address their atomics.
 template <class T>
 OTTAVA_DEVICE void raise_from_warp(float* amax, uint32_t magnitudes) {
@@ -84,12 +82,6 @@ constexpr int kBlocksPerMultiprocessor = 3;
 template <class T, int kResults>
 __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 4 ? 2 : kBlocksPerMultiprocessor)
     measure_kernel(const __grid_constant__ GateCastJob job, TileGrid grid, uint32_t tiles) {
-  bool settled = true;
-#pragma unroll
-  for (int k = 0; k < kResults; ++k) {
-    settled = settled && (job.targets[k].measured == nullptr || known_basis(job.targets[k]) > 0.0F);
-  }
-  if (settled) return;
   uint32_t largest[kResults] = {};
   for (uint32_t tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
     for_each_row<T, kResults>(job, grid[tile], [&](int k, int, const Row<T>& values) {
@@ -116,9 +108,8 @@ OTTAVA_DEVICE Row<uint8_t> encode_row(const Row<T>& row, Format format, float mu
 }
 
 OTTAVA_DEVICE float publish_scale(const GateCastTarget& target) {
-  if (target.measured == nullptr) return 1.0F;
-  const float known = known_basis(target);
-  const float scale = target.scaling.scale(known > 0.0F ? known : *target.measured);
+  if (target.basis == nullptr) return 1.0F;
+  const float scale = target.scaling.scale(*target.basis);
   if (grid_thread() != 0) return scale;
 #pragma unroll
   for (float* place : target.scales) {
@@ -130,6 +121,7 @@ OTTAVA_DEVICE float publish_scale(const GateCastTarget& target) {
 template <class T, int kResults>
 __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 4 ? 2 : kBlocksPerMultiprocessor)
     encode_kernel(const __grid_constant__ GateCastJob job, TileGrid grid) {
+  if (job.skip != nullptr && *job.skip != 0) return;
   __shared__ StagedTile staged[kResults];
   const Tile tile = grid[gridDim.x - 1 - blockIdx.x];  // the first pass ended there
   float multipliers[kResults];
@@ -176,9 +168,12 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 4 ? 2 : kBlocksPerM
 template <class T, int kResults>
 void run_passes(const Context& context, const GateCastJob& job) {
   const TileGrid grid(job.gate.rows, job.gate.cols);
-  launch(context, measure_kernel<T, kResults>,
-         resident_blocks(grid.count(), 1, 4 * kBlocksPerMultiprocessor), kTileThreads, job, grid,
-         static_cast<uint32_t>(grid.count()));
+  const auto is_measured = [](const GateCastTarget& target) { return target.measured != nullptr; };
+  if (std::any_of(job.targets, job.targets + kResults, is_measured)) {
+    launch(context, measure_kernel<T, kResults>,
+           resident_blocks(grid.count(), 1, 4 * kBlocksPerMultiprocessor), kTileThreads, job, grid,
+           static_cast<uint32_t>(grid.count()));
+  }
   launch(context, encode_kernel<T, kResults>, grid.count(), kTileThreads, job, grid);
 }
 

@@ -1,4 +1,4 @@
-// The end of a step of delayed scaling: one thread for each history.
+// Delayed scaling: whether a history fitted its tensor, and the end of a step, a thread for each.
 #include <algorithm>
 
 #include "cuda/warp.h"
@@ -32,7 +32,14 @@ void advance(const Context& context, const AdvanceJob& job) {
   }
 }
 
-const bool registered = register_kernel(DeviceType::kCuda, &advance);
+__global__ void verify_kernel(const __grid_constant__ VerifyScalesJob job) { job.verify(); }
+
+void verify(const Context& context, const VerifyScalesJob& job) {
+  launch(context, verify_kernel, 1, 1, job);
+}
+
+const bool registered =
+    register_kernel(DeviceType::kCuda, &advance) && register_kernel(DeviceType::kCuda, &verify);
 
 }  // namespace
 }  // namespace ottava::cuda

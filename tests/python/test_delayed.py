@@ -4,6 +4,7 @@ import copy
 import pickle
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import safetensors.torch
@@ -43,21 +44,74 @@ def test_steps_equal_the_reference(reduce, margin, device):
     optimizer = torch.optim.SGD(layer.parameters(), lr=0)
     formats, amaxes = ["e4m3", "e4m3", "e5m2"], []
     for size in (1, 3, 0.5, 0.2, 0.1, 0.3, 2):
-        casts = []
-        for role, format in enumerate(formats):
-            known = [entry[role] for entry in amaxes[-3 if reduce == "max" else -1 :]]
-            scale = max(known) * 2**margin / reference.LARGEST[format] if known else "amax"
-            casts.append((format, None, scale))
+        recent = amaxes[-3 if reduce == "max" else -1 :]
+        bases = [max((step[role] for step in recent), default=0) * 2**margin for role in range(3)]
         layer.weight.data.normal_(std=size)
         seen = []
         for _ in range(2):
             x, dy = (size * torch.randn(16, n, device=device) for n in (40, 24))
+            seen.append([t.abs().max().item() for t in (x, layer.weight, dy)])
+            casts = [
+                (
+                    format,
+                    None,
+                    basis / reference.LARGEST[format] if amax <= basis <= 32 * amax else "amax",
+                )
+                for format, basis, amax in zip(formats, bases, seen[-1], strict=True)
+            ]
             expected = reference.layer(x, layer.weight, layer.bias, dy, casts)
             errors = map(reference.error, reference.passes(layer, x, dy), expected)
             assert max(errors) < reference.product_tolerance(x.dtype, device)
-            seen.append([t.abs().max().item() for t in (x, layer.weight, dy)])
         amaxes.append(list(map(max, *seen)))
         optimizer.step()
+
+
+class Grouped(ottava.experts.GroupedLinear):
+    def forward(self, x):
+        return super().forward(x, torch.tensor([len(x) // 2, len(x)]))
+
+
+def grouped_reference(x, weight):
+    return torch.cat([rows @ matrix.T for rows, matrix in zip(x.chunk(2), weight, strict=True)])
+
+
+def gated_reference(x, gate, up, down):
+    return (nn.functional.silu(x @ gate.T) * (x @ up.T)) @ down.T
+
+
+KINDS = {
+    "linear": (partial(ottava.Linear, 64, 64, False), nn.functional.linear, 0.07),
+    "grouped": (partial(Grouped, 2, 64, 64), grouped_reference, 0.07),
+    "gated": (partial(ottava.fused.GatedMLP, 64, 64), gated_reference, 0.12),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("sizes", [(4, 1), (1, 16), (1e4, 1e6), (1e-6, 1), (1, 1e-12)], ids=str)
+def test_values_unlike_the_history_have_the_usual_error(kind, sizes, device):
+    make, exact, tolerance = KINDS[kind]
+    module = make(device=device, recipe="delayed")
+    x, dy = torch.randn(2, 64, 64, device=device)
+    reference.passes(module, x, dy)
+    ottava.sync_scales(module)
+    x, dy = x * sizes[0], dy * sizes[1]
+    wide = [t.detach().double().requires_grad_() for t in (x, *module.parameters())]
+    y = exact(*wide)
+    with torch.no_grad(), ottava.check(module):
+        assert reference.error(module(x), y) < tolerance
+    with ottava.check(module):
+        found = reference.passes(module, x, dy)
+    assert (
+        max(map(reference.error, found, (y, *torch.autograd.grad(y, wide, dy.double()))))
+        < tolerance
+    )
+
+
+def test_a_nan_does_not_hide_that_other_values_saturate(device):
+    layer = ottava.Linear(8, 8, device=device, recipe="delayed")
+    backward(layer, 1)
+    step(layer)
+    assert layer(torch.tensor([[100.0] * 8, [torch.nan] * 8], device=device)).isnan().all()
 
 
 def test_two_optimizers_advance_once_and_frozen_layers_too(device):
@@ -144,7 +198,8 @@ def test_format_version_1_loads(device):
     layer = ottava.Linear(1, 1, False, device, recipe=DELAYED.replace(history=2))
     scales = torch.tensor([[0.0, 4.0, 2.0, 4.0], [0.0] * 4, [0.0, 1.0, 1.0, 0.0]])
     layer.load_state_dict({"weight": torch.ones(1, 1), "fp8_scales_v1": scales})
-    assert layer(torch.tensor([9.0], device=device)).item() == pytest.approx(4.0)
+    # Under the stored scale, 4 / 448, this input lies between the codes 320 and 352.
+    assert layer(torch.tensor([2.9], device=device)).item() == pytest.approx(320 * 4 / 448)
 
 
 _RUN = """

@@ -56,9 +56,9 @@ struct GateCastTarget {
   float* scales[2] = {};          ///< each receives the scale, or is null
   Format format = Format::kE4M3;  ///< or E5M2
   Scaling scaling;
-  const float* known = nullptr;  ///< the scale's basis, if this is there and above zero
-  /// Otherwise the amax is, which is raised here first. Targets that share a scale share this.
-  /// Zero at first, and null for a result that is not wanted.
+  const float* basis = nullptr;  ///< of the scale; null for a result that is not wanted
+  /// If present, a first pass raises this from zero to the amax, and `basis` points here too.
+  /// Targets that share a scale share this.
   float* measured = nullptr;
   float* amax = nullptr;  ///< is raised too, or null
 };
@@ -72,6 +72,7 @@ struct GateCastJob {
   Matrix up;
   Matrix grad_hidden;         ///< absent in the forward pass
   GateCastTarget targets[3];  ///< hidden, and in the backward pass the gate's and up's gradients
+  const int32_t* skip = nullptr;  ///< if *skip != 0, nothing is written; never with `measured`
 };
 
 }  // namespace ottava::fused

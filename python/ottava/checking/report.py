@@ -52,8 +52,6 @@ class OperandReport:
         if cast is None:
             return "exclude the layer"
         if self.saturation_noise > 0.5:
-            if cast.scale == "delayed":
-                return 'saturates: raise the margin, or use "tensorwise"'
             return 'saturates: use scale="pow2"'
         if cast.block is None:
             return 'wide range: use "blockwise", or exclude the layer'
@@ -86,8 +84,6 @@ class ProductReport:
             return "folding loses on Hopper: use exact=True"
         if self.relative_error <= NOTABLE_PRODUCT_ERROR:
             return ""
-        if self.recipe and self.recipe.is_delayed:
-            return 'scales lag: raise the margin, or use "tensorwise"'
         if self.product == "grad_weight":
             return "use high_precision_weight_grad=True, or exclude the layer"
         return "see this layer's operands, or exclude it"

@@ -77,7 +77,9 @@ std::vector<ScratchMatrix> run(DeviceType device, const Case& c) {
   std::vector parts = {make_matrix(context, DType::kF32, 1, c.cols),
                        make_matrix(context, DType::kF32, 1, 1)};
   const ScratchMatrix history = make_matrix(context, DType::kF32, 1, History::kEntries);
-  history.store(0, History::kBasis, c.rows % 2 == 0 ? 3.0F : 0.0F);
+  // No history, one that clips, one that fits, and one that would underflow.
+  constexpr std::array kBases = {0.0F, 0.01F, 20.0F, 1e9F};
+  history.store(0, History::kBasis, kBases.at((c.rows + c.cols) % kBases.size()));
   const Buffer skip = context.allocate(sizeof(int32_t));
   *static_cast<int32_t*>(skip.get()) = c.skip;
 

@@ -164,9 +164,9 @@ class PlainCasts : public Observer {
   }
 };
 
-// Two steps, so that delayed scaling has a history in the second.
+// Two steps, so that delayed scaling has a history in the second, which is multiplied by `drift`.
 Results cast_gate(const Context& context, const Recipe& recipe, DType dtype, bool merged,
-                  bool poisoned) {
+                  bool poisoned, float drift) {
   constexpr int64_t kTokens = 131;
   constexpr int64_t kWidth = 16;
   constexpr int64_t kHidden = 144;
@@ -207,7 +207,13 @@ Results cast_gate(const Context& context, const Recipe& recipe, DType dtype, boo
     synchronize();
     if (poisoned && step == 1) projected[0].store(5, 7, float_of(kInfinityBits));
     fused::gated_mlp_backward(context, recipe, fused::kSilu, backward, projected, {x.t()});
-    if (step == 0) advance_histories(context, histories);
+    if (step == 1) break;
+    advance_histories(context, histories);
+    synchronize();
+    // Every other layer's, so that results of one kernel differ in whether they fit.
+    for (size_t i = 0; i < histories.size(); ++i) {
+      if (i / 2 % 2 == 0) histories[i].state[History::kBasis] *= drift;
+    }
   }
   synchronize();
   return results;
@@ -215,13 +221,16 @@ Results cast_gate(const Context& context, const Recipe& recipe, DType dtype, boo
 
 TEST(CudaFused, AGateThatCastsGivesWhatAGateAndACastDo) {
   unsigned n = 0;
-  for (const char* name : {"tensorwise", "delayed"}) {
+  for (const auto& [name, drift] : {std::pair{"tensorwise", 1.0F},
+                                    {"delayed", 2.0F},
+                                    {"delayed", 0.25F},
+                                    {"e4m3/-1x-1/amax e4m3/-1x-1/amax e5m2/-1x-1/delayed", 1e6F}}) {
     for (const DType dtype : {DType::kBF16, DType::kF32, DType::kF16, DType::kBF16}) {
       SCOPED_TRACE(testing::Message() << name << ", case " << ++n);
       const auto run = [&](Observer* observer) {
         TestContext context(DeviceType::kCuda);
         context.observer = observer;
-        return cast_gate(context, parse_recipe(name), dtype, n % 2 == 0, n % 4 == 0);
+        return cast_gate(context, parse_recipe(name), dtype, n % 2 == 0, n % 4 == 0, drift);
       };
       PlainCasts plain;
       const Results expected = run(&plain);

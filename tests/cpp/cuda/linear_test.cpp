@@ -132,7 +132,7 @@ TEST(CudaLinear, QueuesNoMoreThanItMustOnHopper) {
   // At this size, two of mxfp8's clear the padding of the weight's scales.
   constexpr int kForStateAndBias = 2;
   for (const auto& [name, launches] :
-       {std::pair{"tensorwise", 13}, {"delayed", 14}, {"rowwise", 15}, {"mxfp8", 9}}) {
+       {std::pair{"tensorwise", 13}, {"delayed", 16}, {"rowwise", 15}, {"mxfp8", 9}}) {
     const CountingContext context(DeviceType::kCuda);
     if (!capabilities(context).fp8_block_scales) GTEST_SKIP();
     train(context, resolve(context, parse_recipe(name)), {16, 32, 16, DType::kBF16, DType::kBF16});

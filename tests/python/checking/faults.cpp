@@ -40,8 +40,13 @@ void clear(const Matrix& matrix) {
 }
 
 void spoil(const CastJob& job) {
-  const Quantized& out = job.column_major.out ? job.column_major.out : job.row_major.out;
+  const auto& target = job.column_major.out ? job.column_major : job.row_major;
+  const Quantized& out = target.out;
   if (!out) return;
+  // Without a history a delayed cast is made again, which would mend the fault.
+  if (job.scaling.rule == ScaleRule::kDelayed && target.basis && target.basis.load(0, 0) == 0) {
+    return;
+  }
   if (strikes(kWrongScale)) out.scales.store(0, 0, 2 * out.scales.load(0, 0));
   if (strikes(kFlippedCode)) *out.codes.at<uint8_t>(out.codes.rows - 1, out.codes.cols - 1) ^= 1;
   if (strikes(kZeroCast)) {

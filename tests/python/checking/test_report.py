@@ -74,13 +74,11 @@ def test_a_layer_with_outliers_comes_first(recipe, device, operand, size):
         assert "Look first at c" in str(checked.report())
 
 
-def test_a_stale_delayed_scale_is_reported_as_saturation(device):
-    layer = ottava.Linear(64, 64, device=device, recipe="delayed")
-    measure(layer, torch.randn(64, 64, device=device))
-    ottava.sync_scales(layer)
+def test_a_static_scale_that_is_too_small_is_reported_as_saturation(device):
+    layer = ottava.Linear(64, 64, device=device, recipe=ottava.Recipe(ottava.Cast(scale=0.01)))
     rows = measure(layer, 8 * torch.randn(64, 64, device=device))
     assert rows["input"].saturation > 0.5
-    assert "raise the margin" in rows["input"].advice
+    assert "saturates" in rows["input"].advice
 
 
 @pytest.mark.parametrize("size", [1.0, 3e4])

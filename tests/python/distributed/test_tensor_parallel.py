@@ -3,6 +3,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import (
+    DTensor,
     Replicate,
     Shard,
     distribute_module,
@@ -101,6 +102,28 @@ def test_either_style_under_autocast_converted_afterwards(device, styles, axis):
     x, dy = torch.randn(2, 3, 8, 32, device=device).unbind()
     with torch.autocast(device.type, torch.bfloat16):
         assert_same_passes(model, single, x, dy.bfloat16(), axis, FP8_ERROR)
+
+
+@pytest.mark.parametrize("sizes", [(1, 100), (1e-6, 1e-6), (1e-6, 1)], ids=str)
+@on_ranks(2)
+def test_ranks_share_a_scale_when_their_history_fits_only_some(device, sizes):
+    model, single = twins(
+        nn.Sequential(nn.Linear(32, 64, False), nn.Identity(), nn.Linear(64, 32, False)).to(device)
+    )
+    split(ottava.convert(model, "delayed"), device, Shard(0))
+    x, dy = torch.randn(2, 64, 32, device=device)
+    passes(model, own(x), own(dy))
+    ottava.sync_scales(model)
+    factors = torch.tensor(sizes, device=device).repeat_interleave(32)[:, None]
+    with ottava.check(model):
+        found = passes(model, own(x * factors), own(dy * factors))
+    expected = passes(single, x * factors, dy * factors)
+    for part, wanted in zip(found[:2], expected, strict=False):
+        assert_within(
+            DTensor.from_local(part, mesh_of(device), [Shard(0)]), wanted, FP8_ERROR * 1.5
+        )
+    for gradient, wanted in zip(found[2:], expected[2:], strict=True):
+        assert_within(gradient, wanted, FP8_ERROR * 1.5)
 
 
 @on_ranks(3)
