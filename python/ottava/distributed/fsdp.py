@@ -1,7 +1,8 @@
 """FSDP2 gathers cached weights in FP8.
 
 Each pass gathers the layouts that its unit may need. If a recomputation turns out to need the other
-one, the whole unit fetches that at once, and from then on it travels with the prefetch.
+one, the whole unit fetches that at once, and from then on it travels with the prefetch. So do a
+weight's exact values once code has read them. Such a fetch starts only if every rank asks for it.
 """
 
 import weakref
@@ -18,6 +19,7 @@ from torch.distributed.fsdp import FSDPModule
 from ottava._autograd import is_in_backward
 from ottava._dtensor import local_part
 from ottava.distributed.gathered import GatheredWeight
+from ottava.distributed.rendezvous import Rendezvous
 from ottava.distributed.shards import Shard, Split, agree, form_of
 from ottava.distributed.units import Unit, finish_setup, unit_of, units_in
 from ottava.layer import Float8Layer
@@ -39,6 +41,19 @@ class _Habits:
 _habits: "weakref.WeakKeyDictionary[nn.Module, _Habits]" = weakref.WeakKeyDictionary()
 _shards: "weakref.WeakKeyDictionary[Cached, Shard]" = weakref.WeakKeyDictionary()
 _settled: "weakref.WeakKeyDictionary[nn.Module, list[Shard]]" = weakref.WeakKeyDictionary()
+_started: "weakref.WeakKeyDictionary[dist.ProcessGroup, int]" = weakref.WeakKeyDictionary()
+
+_READ_WAIT = 60.0  # seconds; a lone read is a common mistake, and must not look like a hang
+
+_LONE_READ = (
+    "FSDP2 gathered this weight in FP8, so its values take another all-gather, and the other ranks "
+    "did not read it at this point. Read it on every rank, in the same order, or convert with "
+    'weights="plain"'
+)
+_LONE_LAYOUT = (
+    "this pass needs a weight's other FP8 layout, and the other ranks did not ask for it at this "
+    'point. If ranks recompute different layers, call ottava.distributed.attach with gather="all"'
+)
 
 
 class _Gather:
@@ -54,6 +69,10 @@ class _Gather:
         self.beside: dict[Form, tuple[Tensor, Any]] = {}
         self.local = local
         self.is_copy = False  # of an offloaded shard, whose device memory must go again
+        # The group's ranks start their gathers in one order, so a count names this among them.
+        group = shard.split.group
+        _started[group] = _started.get(group, 0) + 1
+        self.ranks = Rendezvous(group, local.device, str(_started[group]))
 
     def start(self, form: Form) -> None:
         split = self.shard.split
@@ -104,9 +123,13 @@ class _Unsharded:
             raise RuntimeError("FSDP2 has freed this gathered weight: unshard() its module first")
         gather = self._gather
         if form is None and form not in self._forms:
+            if not gather.ranks.all_ask("values", _READ_WAIT):
+                raise RuntimeError(_LONE_READ)
             gather.habits.exact_in.add(gather.in_backward)
             self._fetch([None])
         elif form not in self._forms:
+            if not gather.unit.gathered[0]._gather.ranks.all_ask("layouts"):
+                raise RuntimeError(_LONE_LAYOUT)
             # In one order, whichever of the unit's layers a rank runs first.
             gather.unit.wants_both.add(gather.in_backward)
             for weight in gather.unit.gathered:

@@ -33,7 +33,7 @@ _numbers = itertools.count()
 
 
 class GatheredWeight(Tensor):
-    """FP8 layers take its codes. Any other reader makes the ranks gather the exact values."""
+    """FP8 layers take its codes. Other readers get the exact values, if all ranks ask for them."""
 
     handle: Tensor
     cast: str

@@ -17,7 +17,7 @@ import ottava
 from distributed.ranks import on_ranks
 from distributed.support import Traffic, mesh_of, mlp, twins
 from distributed.test_fsdp import assert_same_pass, rescale, run, sharded_and_single
-from ottava.distributed import attach
+from ottava.distributed import attach, rendezvous
 from ottava.distributed.units import Unit
 from reference import assert_identical
 
@@ -52,6 +52,72 @@ def test_ranks_may_run_different_layers(device, how):
         for model in models:
             model[0].route = routes[(step + dist.get_rank()) % 2]
         assert_identical(run(models[0], x), run(models[1], x))
+
+
+def impatient():
+    return mock.patch.object(rendezvous, "_SHARE_OF_TIMEOUT", 0.0005)
+
+
+@on_ranks(2)
+def test_a_gathered_weight_is_read_by_all_ranks_or_refused(device):
+    model, single = twins(nn.Sequential(*(nn.Linear(32, 32, device=device) for _ in range(2))))
+    fully_shard(ottava.convert(model, weights="cached"), mesh=mesh_of(device))
+    x, rank = torch.randn(4, 32, device=device), dist.get_rank()
+    with torch.no_grad():
+        expected = model(x)
+        with impatient(), Traffic() as traffic:
+            with pytest.raises(RuntimeError, match="Read it on every rank"):
+                model[rank].weight.norm()
+            if rank == 0:  # the weight that rank 1 does not ask for, however late it is
+                with pytest.raises(RuntimeError, match="Read it on every rank"):
+                    model[0].weight.norm()
+        assert not traffic.calls
+        dist.barrier()
+        assert_identical(model[1].weight + 0, single[1].weight + 0)
+
+        model.reshard()
+        assert_identical(model(x), expected)
+        if rank == 1:  # what all have read once now travels with the codes
+            assert_identical(model[1].weight + 0, single[1].weight + 0)
+
+
+@on_ranks(3)
+def test_ranks_meet_once_also_after_uneven_sends(device):
+    model, single = twins(nn.Sequential(nn.Linear(32, 32, device=device)))
+    fully_shard(ottava.convert(model, weights="cached"), mesh=mesh_of(device))
+    x, rank = torch.randn(4, 32, device=device), dist.get_rank()
+    if rank == 0:
+        dist.send(x, 1)
+    elif rank == 1:
+        dist.recv(x, 0)
+    with mock.patch.object(rendezvous, "_meet", wraps=rendezvous._meet) as meet:
+        for reads in (False, True, True):
+            y = model(x)
+            if reads:
+                assert_identical(model[0].weight.detach() + 0, single[0].weight.detach())
+            y.sum().backward()
+            assert meet.call_count == reads
+
+
+@on_ranks(2)
+def test_a_rank_that_recomputes_alone_is_refused(device):
+    block = Routed(nn.Linear(32, 32, device=device))
+    block.route = (0,)
+    model, _ = sharded_and_single(nn.Sequential(block), "rowwise", mesh_of(device))
+    x, errors = torch.randn(4, 32, device=device, requires_grad=True), []
+
+    def recompute(_):
+        try:
+            block.along(x.detach())
+        except RuntimeError as error:
+            errors.append(str(error))
+
+    hook = block[0].register_forward_hook(lambda _, __, y: y.register_hook(recompute) and None)
+    if dist.get_rank() == 1:
+        hook.remove()
+    with impatient():
+        run(model, x)
+    assert ['gather="all"' in error for error in errors] == [True] * (dist.get_rank() == 0)
 
 
 @on_ranks(2)
