@@ -1,5 +1,7 @@
 """convert: a model's layers become FP8 layers in place, by a change of class."""
 
+import warnings
+from collections import Counter
 from collections.abc import Iterable
 from functools import cache
 from typing import Any, TypeVar
@@ -15,14 +17,15 @@ from ottava.holding import check_weights, hold_weights
 from ottava.layer import Float8Layer
 from ottava.linear import Linear
 from ottava.recipe import DEFAULT_RECIPE, Recipe, as_recipe
-from ottava.selection import EXCLUDED, Filter, fp8_base, select
+from ottava.selection import EXCLUDED, HIGH_PRECISION, Filter, fp8_base, is_excluded, select
+from ottava.weights.modes import hold
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 def convert(
     model: Model,
-    recipe: str | Recipe = DEFAULT_RECIPE,
+    recipe: str | Recipe | None = None,
     *,
     exclude: str | Iterable[str] = (),
     filter: Filter | None = None,
@@ -36,7 +39,8 @@ def convert(
 
     Args:
         model: any module, an nn.Linear included.
-        recipe: one of `ottava.RECIPES`, or an `ottava.Recipe`.
+        recipe: one of `ottava.RECIPES`, or an `ottava.Recipe`. Without it, a layer that is in FP8
+            keeps its own, and the others get the default.
         exclude: globs over module names. Layers in or under a match run in high precision, also
             if an earlier call converted them.
         filter: `filter(module, name)` says whether this call converts a layer. Without it, a
@@ -47,21 +51,56 @@ def convert(
             Without it, each weight stays as it is held, which at first is "plain".
     """
     require_module(model, "convert")
-    recipe = as_recipe(recipe)
+    asked = as_recipe(DEFAULT_RECIPE if recipe is None else recipe)
     reasons = select(model, exclude, filter, exclude_small)
-    chosen = [layer for layer, reason in reasons.items() if reason is None]
-    check_weights(model, chosen, weights, recipe)
-
+    chosen: dict[Recipe, list[nn.Module]] = {asked: []}
+    left_out: dict[nn.Module, str] = {}
     for layer, reason in reasons.items():
         if reason is None:
-            _to_fp8(layer, recipe)
+            own = _own_recipe(layer) if recipe is None else None
+            chosen.setdefault(own or asked, []).append(layer)
         elif reason in (EXCLUDED, TOO_SMALL) or not isinstance(layer, Float8Layer):
-            _to_high_precision(layer, reason)
-    hold_weights(model, chosen, weights, recipe)
+            left_out[layer] = reason
+    for each, layers in chosen.items():
+        check_weights(model, layers, weights, each)
+    if not any(chosen.values()) and not any(map(_own_recipe, left_out)):
+        _warn_of_no_layer(model, reasons)
+
+    for layer, reason in left_out.items():
+        _to_high_precision(layer, reason)
+    for each, layers in chosen.items():
+        for layer in layers:
+            _to_fp8(layer, each)
+        hold_weights(model, layers, weights, each)
     fuse(model)
-    if recipe.is_delayed:
+    _avoid_fast_paths(model)
+    if any(each.is_delayed for each in chosen):
         delayed.watch(model)
     return model
+
+
+def _own_recipe(layer: nn.Module) -> Recipe | None:
+    return layer.recipe if isinstance(layer, Float8Layer) and not is_excluded(layer) else None
+
+
+def _warn_of_no_layer(model: nn.Module, reasons: dict[nn.Module, str | None]) -> None:
+    counts = "; ".join(f"{reason}: {count}" for reason, count in Counter(reasons.values()).items())
+    warnings.warn(
+        f"ottava.convert found no layer to convert in this {type(model).__name__} "
+        f"({counts or 'it has no nn.Linear, Conv1D or experts'})",
+        stacklevel=3,
+    )
+
+
+def _avoid_fast_paths(model: nn.Module) -> None:
+    """In evaluation, nn.TransformerEncoderLayer would multiply by its layers' weights itself."""
+    for block in model.modules():
+        if isinstance(block, nn.TransformerEncoderLayer):
+            # Only the fast path reads this number, and it is not taken for zero.
+            usual = vars(block).pop("_fp8_activation", block.activation_relu_or_gelu)
+            block.activation_relu_or_gelu = usual
+            if any(isinstance(layer, Float8Layer) for layer in block.children()):
+                vars(block).update(_fp8_activation=usual, activation_relu_or_gelu=0)
 
 
 def _to_fp8(layer: Any, recipe: Recipe) -> None:
@@ -76,10 +115,13 @@ def _to_high_precision(layer: Any, reason: str) -> None:
     if isinstance(layer, Float8Layer):
         original = nn.Linear if type(layer) is Linear else original_class(layer)
         if original is None:
-            return  # FP8 is this class's own meaning
-        change_class(layer, original)
-        for name in ("_recipe", "scale_state"):
-            vars(layer).pop(name, None)
+            for weight in layer.weights():
+                hold(weight, "plain", HIGH_PRECISION)
+            layer._take_recipe(HIGH_PRECISION)
+        else:
+            change_class(layer, original)
+            for name in ("_recipe", "scale_state"):
+                vars(layer).pop(name, None)
     vars(layer)["_fp8_skipped"] = reason
 
 

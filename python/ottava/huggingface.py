@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ottava.foreign import is_foreign
 from ottava.functional import linear
 from ottava.layer import Float8Layer
 
@@ -22,6 +23,8 @@ class Conv1D(Float8Layer):
     bias: Tensor
 
     def forward(self, x: Tensor) -> Tensor:
+        if is_foreign(self.weight):
+            return super().forward(x)  # type: ignore[no-any-return]  # transformers' own
         return linear(x, self.weight, self.bias, self._recipe, self.state_on(x.device), True)
 
     def __repr__(self) -> str:

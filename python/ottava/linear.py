@@ -2,8 +2,10 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from ottava._checks import require_tensor
+from ottava.foreign import is_foreign
 from ottava.functional import linear
 from ottava.layer import Float8Layer
 from ottava.recipe import DEFAULT_RECIPE, Recipe
@@ -27,6 +29,8 @@ class Linear(Float8Layer, nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight
+        if is_foreign(weight):
+            return F.linear(input, weight, self.bias)
         if hasattr(weight, "device_mesh"):
             from ottava.distributed.parallel_linear import forward
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Container, Iterable
 from fnmatch import fnmatchcase
 
+import torch
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
@@ -11,14 +12,24 @@ from ottava import huggingface
 from ottava._ops import FLOAT_DTYPES
 from ottava.break_even import TOO_SMALL, too_small
 from ottava.experts.layers import RoutedExperts
+from ottava.foreign import describe, is_foreign
 from ottava.forwards import has_device_hook, has_own_forward, is_offloaded
 from ottava.layer import Float8Layer
 from ottava.linear import Linear
+from ottava.recipe import Recipe
 
 Filter = Callable[[nn.Module, str], bool]
 
 EXCLUDED = "excluded"
 FILTERED = "not selected by filter"
+
+# What an excluded layer runs if it has no class but its FP8 one, as a GroupedLinear.
+HIGH_PRECISION = Recipe(None, None, None, high_precision_weight_grad=True)
+
+
+def is_excluded(layer: Float8Layer) -> bool:
+    """Whether convert has given such a layer `HIGH_PRECISION`, and nothing another recipe since."""
+    return "_fp8_skipped" in vars(layer) and layer.recipe == HIGH_PRECISION
 
 
 def fp8_base(original: type[nn.Module]) -> type[Float8Layer] | None:
@@ -71,6 +82,9 @@ def obstacles(model: nn.Module) -> dict[nn.Module, str]:
 
 
 def _obstacle(layer: nn.Module) -> str | None:
+    for weight in map(layer._parameters.get, weight_names(layer)):
+        if weight is not None and is_foreign(weight):
+            return f"holds {describe(weight)}"
     if isinstance(layer, Float8Layer):
         return None
     if is_offloaded(layer):
@@ -84,8 +98,11 @@ def _obstacle(layer: nn.Module) -> str | None:
     if getattr(layer, "_is_expert_parallel", False):
         return "is under transformers' expert parallelism"
     for name in weight_names(layer):
-        if (dtype := getattr(layer, name).dtype) not in FLOAT_DTYPES:
-            return f"has a {dtype} weight"
+        weight = getattr(layer, name)
+        if weight.dtype not in FLOAT_DTYPES:
+            return f"has a {weight.dtype} weight"
+        if weight.layout != torch.strided:
+            return f"has a {weight.layout} weight"
     return None
 
 

@@ -10,9 +10,17 @@ from ottava._ops import ops
 from ottava._tables import aligned
 from ottava.break_even import TOO_SMALL
 from ottava.distributed.fsdp import shard_of
+from ottava.foreign import is_foreign
 from ottava.fused import fusion_notes
 from ottava.layer import Float8Layer
-from ottava.selection import candidates, obstacles, small_layers, weight_names, weight_shape
+from ottava.selection import (
+    candidates,
+    is_excluded,
+    obstacles,
+    small_layers,
+    weight_names,
+    weight_shape,
+)
 from ottava.weights import Float8Weight, mode_of
 from ottava.weights.cached import Cached
 
@@ -98,7 +106,7 @@ def _describe(
 ) -> LayerSummary:
     held = [p for p in layer.parameters() if not nn.parameter.is_lazy(p)]
     recipe, note = None, obstacle or vars(layer).get("_fp8_skipped", "not converted")
-    if isinstance(layer, Float8Layer) and obstacle is None:
+    if isinstance(layer, Float8Layer) and obstacle is None and not is_excluded(layer):
         recipe, note = str(layer.recipe), _how_it_runs(layer)
         note += f"; {TOO_SMALL}" if small else ""
         note += f"; {fusion}" if fusion else ""
@@ -128,6 +136,8 @@ def _bytes(parameter: Tensor) -> int:
     local = local_part(parameter)
     if isinstance(local, Float8Weight):
         return local.store.nbytes
+    if is_foreign(local) and hasattr(local, "__tensor_flatten__"):
+        return sum(_bytes(getattr(local, name)) for name in local.__tensor_flatten__()[0])
     return local.numel() * local.element_size()
 
 

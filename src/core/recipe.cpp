@@ -124,7 +124,8 @@ bool any_cast(const Recipe& recipe, const Predicate& holds) {
 }
 
 void validate(const Recipe& recipe) {
-  require(any_cast(recipe, [](const CastSpec&) { return true; }),
+  // With the option too, it is what an excluded layer runs if it has no other implementation.
+  require(recipe.input || recipe.weight || recipe.grad_output || recipe.high_precision_weight_grad,
           "a recipe needs at least one operand in FP8; exclude the layer instead");
   require(recipe.is_delayed() || recipe.history == HistoryRule{},
           "history, reduce and margin need an operand with a delayed scale");

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -72,6 +73,46 @@ def test_exclude_and_filter():
     assert "excluded" in str(ottava.summary(model))
 
 
+def test_a_call_without_a_recipe_keeps_each_layers_own():
+    model = ottava.convert(network(), "delayed", exclude=["head"])
+    model["body"][1].recipe = "rowwise"
+    model["body"][0].scale_state.fill_(3)
+    ottava.convert(model, weights="cached")
+    default = str(ottava.Linear(1, 1).recipe)
+    assert recipes(model) == {"body.0": "delayed", "body.1": "rowwise", "head": default}
+    assert {layer.weights for layer in ottava.summary(model).layers} == {"cached"}
+    assert model["body"][0].scale_state.eq(3).all()
+
+
+def test_finding_no_layer_warns():
+    with pytest.warns(UserWarning, match="no layer to convert in this Conv2d"):
+        ottava.convert(nn.Conv2d(1, 1, 1))
+    with pytest.warns(UserWarning, match="has a torch.float64 weight: 3"):
+        ottava.convert(network().double())
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        ottava.convert(ottava.convert(ottava.convert(network())), exclude=["*"])
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("padded", [False, True])
+def test_torchs_encoder_evaluates_the_model_that_it_trains(padded, device):
+    block = nn.TransformerEncoderLayer(32, 2, 64, dropout=0, batch_first=True, device=device)
+    plain = nn.TransformerEncoder(block, 2)
+    model = ottava.convert(copy.deepcopy(plain), "rowwise")
+    x = torch.randn(3, 8, 32, device=device)
+    mask = torch.arange(8, device=device).expand(3, 8) >= 6 if padded else None
+
+    def run(module):
+        return module(x, src_key_padding_mask=mask)[:, :6]
+
+    trained = run(model)
+    with torch.no_grad():
+        exact = run(plain.eval())
+        assert error(run(model.eval()), trained) < 0.1 * error(exact, trained)
+        assert_identical(run(ottava.convert(model, exclude=["*"])), exact)
+
+
 def test_small_layers_are_marked_and_can_be_left_out():
     with torch.device("meta"):
         layers = {"square": nn.Linear(2048, 2048), "thin": nn.Linear(4096, 256)}
@@ -115,7 +156,8 @@ def test_a_lazy_layer_is_not_called_small():
 
 def test_a_layer_is_excluded_under_any_of_its_names():
     layer = nn.Linear(4, 4)
-    ottava.convert(nn.ModuleDict({"first": layer, "second": layer}), exclude=["second"])
+    with pytest.warns(UserWarning, match="excluded: 1"):
+        ottava.convert(nn.ModuleDict({"first": layer, "second": layer}), exclude=["second"])
     assert type(layer) is nn.Linear
 
 
@@ -155,7 +197,8 @@ def test_layers_with_another_meaning_keep_it():
         return model["own"](x), model["attention"](x, x, x), model["normed"](x)
 
     before = outputs()
-    ottava.convert(model)
+    with pytest.warns(UserWarning, match="no layer"):
+        ottava.convert(model)
     assert_identical(outputs(), before)
     layers = ottava.summary(model).layers
     assert [layer.recipe for layer in layers] == [None] * 5

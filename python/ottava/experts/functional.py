@@ -9,6 +9,7 @@ from ottava._autograd import is_exporting, needs_autograd
 from ottava._meta import register_fake
 from ottava._ops import ops
 from ottava._shapes import empty_gradient
+from ottava.foreign import describe, is_foreign
 from ottava.functional import output_dtype, refuse_double_backward
 from ottava.layer import Float8Layer
 from ottava.recipe import Recipe, resolved_text
@@ -85,6 +86,8 @@ class _GroupedFunction(torch.autograd.Function):
 def grouped_linear(layer: Float8Layer, slot: int, input: Tensor, groups: Groups) -> Tensor:
     """Multiplies each group of rows by its matrix in the layer's weight number `slot`."""
     weight = getattr(layer, layer.weight_names[slot])
+    if is_foreign(weight):
+        raise TypeError(f"{type(layer).__name__} cannot multiply by {describe(weight)}")
     tensors = input, weight, groups.offsets, layer.state_on(input.device)
     how = layer.is_transposed, groups.single_launch, slot
     if is_exporting():

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ottava.classes import original_class
 from ottava.experts.functional import Groups, grouped_linear, on_host
 from ottava.experts.routing import Routing, plan
+from ottava.foreign import is_foreign
 from ottava.functional import output_dtype
 from ottava.fused.conditions import activation_of, all_are_watched, is_local
 from ottava.fused.functional import gate
@@ -95,6 +97,8 @@ class RoutedExperts(Float8Layer):
             top_k_index: [tokens, top_k], the experts of each token.
             top_k_weights: [tokens, top_k], their weights.
         """
+        if any(map(is_foreign, self.weights())) and original_class(self, inherited=True):
+            return super().forward(hidden_states, top_k_index, top_k_weights)  # type: ignore[no-any-return]
         _check_routing(hidden_states, top_k_index, top_k_weights)
         routing = self._route(hidden_states, top_k_index)
         rows = self._project(0, routing.dispatch(hidden_states), routing)

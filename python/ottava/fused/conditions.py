@@ -9,6 +9,7 @@ from torch.nn.modules import module as hooks
 
 from ottava._autograd import is_exporting
 from ottava._ops import FLOAT_DTYPES
+from ottava.foreign import is_foreign
 from ottava.forwards import has_own_forward
 from ottava.functional import output_dtype
 from ottava.fused.functional import Norm
@@ -56,6 +57,8 @@ def layers_obstacle(layers: Sequence[Any]) -> str | None:
     for layer in layers:
         if not isinstance(layer, Linear) or type(layer).forward is not Linear.forward:
             return "a layer of its group is wrapped, or not in FP8"
+        if is_foreign(layer._parameters.get("weight")):
+            return "a layer of its group holds another library's weight"
         if is_watched(layer):
             return "a layer of its group has a hook, or a forward of its own"
         if layer.recipe.text != layers[0].recipe.text:

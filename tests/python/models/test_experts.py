@@ -229,6 +229,19 @@ def test_threads_share_out_small_experts(recipe, dtype):
     assert_identical(*results)
 
 
+def test_excluded_experts_run_in_high_precision(device):
+    torch.compiler.reset()
+    model = torch.nn.Sequential(Experts(4, 32, 48, device=device))
+    ottava.convert(ottava.convert(model, weights="cached"), exclude=["0"])
+    experts, inputs = pickle.loads(pickle.dumps(model))[0], routed(device)
+    expected = passes(experts, *inputs, run=partial(token_by_token, experts))
+    for run in (experts, torch.compile(experts, fullgraph=True, backend="aot_eager")):
+        assert_near(passes(experts, *inputs, run=run), expected, 1e-5)
+    assert [(row.recipe, row.note) for row in ottava.summary(experts).layers] == [
+        (None, "excluded")
+    ]
+
+
 def test_no_tokens(recipe, device):
     experts = Experts(4, 32, 48, device=device, recipe=recipe)
     y, *_, gradient = passes(experts, *(tensor[:0] for tensor in routed(device)))

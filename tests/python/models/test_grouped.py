@@ -1,9 +1,11 @@
+import contextlib
 import itertools
 import random
 
 import numpy as np
 import pytest
 import torch
+from torch.nn import functional as F
 
 import ottava
 import reference
@@ -57,6 +59,7 @@ def check(recipe, sizes, inputs, outputs, device, dtype=torch.float32, spare=0):
         for cast in (running.input, running.weight, running.grad_output)
     ]
     results = passes(model, x, dy)
+    x[sum(sizes) :] = dy[sum(sizes) :] = 0  # they share no scale with the groups
     for actual, wanted in zip(
         results, expected(x, model.layer.weight, dy, sizes, casts), strict=True
     ):
@@ -89,6 +92,31 @@ def test_rows_after_the_last_group_give_zeros(recipe, device):
     y, dx, _ = check(recipe, [7, 20], 32, 48, device, spare=5)
     assert not y[27:].any()
     assert not dx[27:].any()
+
+
+@pytest.mark.parametrize("junk", [1e9, torch.nan])
+@pytest.mark.parametrize("sizes", [[7, 20], [0, 0]], ids=str)
+@pytest.mark.parametrize(
+    "recipe", [*ottava.RECIPES, ottava.Recipe(high_precision_weight_grad=True)], ids=str
+)
+def test_rows_after_the_last_group_may_hold_anything(recipe, sizes, junk, device):
+    model, x, dy = problem(recipe, sizes, 32, 48, device, spare=150)
+    end = sum(sizes)
+    y, dx, dw = passes(model, x[:end], dy[:end])
+    x[end:] = dy[end:] = junk
+    with ottava.check(model) if end else contextlib.nullcontext():
+        found = passes(model, x, dy)
+    assert_identical(found, (F.pad(y, (0, 0, 0, 150)), F.pad(dx, (0, 0, 0, 150)), dw))
+
+
+@pytest.mark.parametrize("weights", ["plain", "packed"])
+def test_an_excluded_layer_runs_in_high_precision(weights, device):
+    model, x, dy = problem("rowwise", [7, 20], 32, 48, device)
+    ottava.convert(ottava.convert(model, weights=weights), exclude=["layer"])
+    wanted = expected(x, model.layer.weight, dy, [7, 20], [None] * 3)
+    assert max(map(error, passes(model, x, dy), wanted)) < 1e-6
+    assert [(row.recipe, row.note) for row in ottava.summary(model).layers] == [(None, "excluded")]
+    assert ottava.summary(ottava.convert(model, "mxfp8")).layers[0].recipe == "mxfp8"
 
 
 def test_no_rows(recipe, device):
