@@ -122,11 +122,12 @@ class MomentRun {
 
   template <class Codec>
   [[nodiscard]] OTTAVA_INLINE Coded<Codec> read_codes(Moment moment) const {
-    Coded<Codec> coded{Lanes::read_padded(elements<uint8_t>(moment), extent_.count), {}};
+    // Both members are given whole: for `{}`, GCC would first clear the codes as well.
+    Run<typename Codec::Scale, kParts> found{};
     for (int part = 0; part < kParts; ++part) {
-      if (part * kPart < extent_.count) coded.scales[part] = scales<Codec>(moment)[part];
+      if (part * kPart < extent_.count) found[part] = scales<Codec>(moment)[part];
     }
-    return coded;
+    return {Lanes::read_padded(elements<uint8_t>(moment), extent_.count), found};
   }
 
   template <class Codec>

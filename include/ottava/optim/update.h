@@ -129,6 +129,7 @@ OTTAVA_INLINE void update_run(const Update<Parameter>& update, const Coefficient
 
   Floats<Lanes> root;
   Seeds<Lanes> seeds;
+  uint32_t key = with.noise_key + static_cast<uint32_t>(first) * kGoldenRatio;
   OTTAVA_EACH_LANE
   for (int i = 0; i < Lanes::kCount; ++i) {
     const float gradient = gradients[i] * with.gradient_factor;
@@ -137,7 +138,8 @@ OTTAVA_INLINE void update_run(const Update<Parameter>& update, const Coefficient
     mean[i] = fmaf(with.first_rate, gradient, mean[i] * with.first_decay);
     root[i] = kHasCodecs<S> ? square_root(square) : sqrtf(square);
     second[i] = stored.hold(square, root[i]);
-    seeds[i] = noise_seed(with.noise_key + bits_of(gradient), static_cast<uint32_t>(first) + i);
+    seeds[i] = noise_seed(key + bits_of(gradient), 0);
+    key += kGoldenRatio;  // the next element's, without a multiplication
   }
 
   if (with.amsgrad) {

@@ -88,7 +88,7 @@ class Ranks:
         """Of the gradients of all ranks."""
         by_share = torch.zeros(len(self.shares), dtype=torch.float64, device=device)
         for batch in batches:
-            batch.add_squared_norm(by_share[batch.share])
+            batch.add_squared_norm(by_share[batch.members.share])
         for group in dict.fromkeys(group for share in self.shares for group in share):
             parts = [by_share[i] for i, share in enumerate(self.shares) if group in share]
             torch._foreach_copy_(parts, list(_summed(torch.stack(parts), group).unbind()))

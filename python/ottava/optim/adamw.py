@@ -191,8 +191,10 @@ class AdamW(Optimizer):
         for batch in batches:
             if isinstance(scale, Tensor):
                 batch.unscale(scale)
-            if _listens(batch.group) and not batch.scaled:  # no hook saw these gradients
-                self._listen(batch.group)
+            if (
+                _listens(batch.members.group) and not batch.members.scaled
+            ):  # no hook saw these gradients
+                self._listen(batch.members.group)
         self._skips.report(with_scaler=overflow is not None)
 
     @_disable_dynamo

@@ -13,7 +13,7 @@ from ottava.optim.options import Group
 
 
 @dataclass(slots=True, eq=False)
-class Batch:
+class Members:
     """Parameters of one group and device, whose gradients are all scaled or all plain."""
 
     group: Group
@@ -25,13 +25,6 @@ class Batch:
     slots: list[Slot] = field(default_factory=list)
     offsets: list[int] = field(default_factory=list)
     master_count: int = 0  # the parameters that have a master weight come first
-    # Each step fills these in anew.
-    parameters: Sequence[Tensor] = ()
-    gradients: Sequence[Tensor] = ()
-    scales: Sequence[Tensor] = ()
-    moments: Sequence[Tensor] = ()
-    steps: Sequence[Tensor] = ()
-    masters: Sequence[Tensor] = ()
 
     def add(self, position: int, slot: Slot) -> None:
         place = self.master_count if slot.has_master else len(self.positions)
@@ -40,15 +33,32 @@ class Batch:
         self.slots.insert(place, slot)
         self.offsets.insert(place, slot.offset)
 
+
+@dataclass(slots=True, eq=False)
+class Batch:
+    """The tensors of some members, for one step."""
+
+    members: Members
+    parameters: Sequence[Tensor]
+    gradients: Sequence[Tensor]
+    scales: Sequence[Tensor]
+    moments: Sequence[Tensor]
+    steps: Sequence[Tensor]
+    masters: Sequence[Tensor]
+
+    @property
+    def device(self) -> torch.device:
+        return self.members.device
+
     def add_squared_norm(self, total: Tensor) -> None:
         part = total if total.device == self.device else total.new_zeros((), device=self.device)
-        ops.add_squared_norm(part, self.gradients, self.scales, self.norm_weight)
+        ops.add_squared_norm(part, self.gradients, self.scales, self.members.norm_weight)
         if part is not total:
             total += part.to(total.device)
 
     def arguments(self, verdict: Tensor) -> tuple[Any, ...]:
         """Those of an update operator, after the parameters."""
-        group = self.group
+        group = self.members.group
         lr, device_lr = group["lr"], None
         if isinstance(lr, Tensor) and not lr.is_cpu:
             device_lr, lr = lr.to(self.device, torch.float32), 0.0
@@ -59,14 +69,14 @@ class Batch:
                     "a CUDA graph would not see this tensor change: put lr on the GPU, and give "
                     "betas, eps and weight_decay as numbers"
                 )
-            for slot in self.slots:
+            for slot in self.members.slots:
                 slot.is_captured = True
         return (
             self.gradients,
             self.scales,
             self.moments,
             self.steps,
-            self.offsets,
+            self.members.offsets,
             verdict.to(self.device),
             device_lr,
             [float(number) for number in numbers],
@@ -85,7 +95,7 @@ class Batch:
     def unscale(self, loss_scale: Tensor) -> None:
         """Takes the loss scale out of the gradients, as GradScaler.unscale_ does."""
         inverse = loss_scale.to(self.device, torch.float64).reciprocal().float()
-        tensors = self.scales if self.scaled else self.gradients
+        tensors = self.scales if self.members.scaled else self.gradients
         torch._amp_foreach_non_finite_check_and_unscale_(
             list(tensors), torch.zeros_like(inverse), inverse
         )

@@ -114,7 +114,9 @@ def read_states(saved: Mapping[str, Any], groups: list[Group]) -> SavedStates:
     read = SavedStates({}, {}, copy.deepcopy(states))
     parameters = (parameter for group in groups for parameter in group["params"])
     for parameter, held in zip(parameters, found, strict=True):
-        read.ours[parameter], users = split_state(held)
+        ours, users = split_state(held)
+        # A flattened state dict has an empty dict for each live key that it did not store.
+        read.ours[parameter] = {k: v for k, v in ours.items() if not isinstance(v, dict) or v}
         read.users[parameter] = moved(users, local_part(parameter).device)
     return read
 

@@ -1,14 +1,18 @@
-"""Makes Ctrl-C wait for the end of a step, which would otherwise update only some parameters."""
+"""Makes Ctrl-C wait for the end of a step, which would otherwise update only some parameters.
 
-import signal
+It uses `_signal` because the wrappers in `signal` take a fifth as long as a whole small step.
+"""
+
+import _signal  # type: ignore[import-not-found]
 import threading
 from collections.abc import Callable
+from signal import SIGINT
 from types import FrameType
 
 
 def run_whole(work: Callable[[], None]) -> None:
     """A second Ctrl-C does not wait, so that it can still end work that is stuck."""
-    handler = signal.getsignal(signal.SIGINT)
+    handler = _signal.getsignal(SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         return work()
     waiting: list[FrameType | None] = []
@@ -20,9 +24,9 @@ def run_whole(work: Callable[[], None]) -> None:
             waiting.append(frame)
 
     try:
-        signal.signal(signal.SIGINT, wait)
+        _signal.signal(SIGINT, wait)
         return work()
     finally:
-        signal.signal(signal.SIGINT, handler)
+        _signal.signal(SIGINT, handler)
         if waiting:
-            handler(signal.SIGINT, waiting.pop())
+            handler(SIGINT, waiting.pop())

@@ -54,8 +54,8 @@ class StateKeeper:
 
     def batch_of(self, optimizer: "AdamW", parameter: Tensor, group: Group) -> Batch:
         survey = Survey([(group, [parameter])])
-        (batch,) = survey.sort(partial(self._slot_of, optimizer))
-        return survey.filled(batch, [optimizer.state[parameter]])
+        (members,) = survey.sort(partial(self._slot_of, optimizer))
+        return survey.batch(members, [optimizer.state[parameter]])
 
     def group_of(self, optimizer: "AdamW", parameter: Tensor) -> Group | None:
         """None for a parameter that has been taken out of the groups."""

@@ -7,15 +7,14 @@ user drops is freed at once.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from itertools import repeat
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from torch import Tensor
 
 from ottava._dtensor import local_part
-from ottava.optim.batch import Batch
+from ottava.optim.batch import Batch, Members
 from ottava.optim.gradient import ScaledGradient
 from ottava.optim.live import Slot
 from ottava.optim.options import Group, storage_options
@@ -46,9 +45,9 @@ class Survey:
     def without_gradient(self) -> list[int]:
         return [i for i, gradient in enumerate(self._gradients) if gradient is None]
 
-    def sort(self, slot_of: SlotOf) -> list[Batch]:
-        """Batches still to be filled. `slot_of` makes a parameter's state fit for a step."""
-        batches: dict[tuple[Any, ...], Batch] = {}
+    def sort(self, slot_of: SlotOf) -> list[Members]:
+        """The members of each batch. `slot_of` makes a parameter's state fit for a step."""
+        batches: dict[tuple[Any, ...], Members] = {}
         groups = (group for group, parameters in self.groups for _ in parameters)
         for i, group in enumerate(groups):
             if self._gradients[i] is None:
@@ -58,24 +57,23 @@ class Survey:
             traits = slot.device, slot.norm_weight, slot.share, scaled
             key = id(group), self._types[i], traits
             if key not in batches:
-                batches[key] = Batch(group, *traits)
+                batches[key] = Members(group, *traits)
             batches[key].add(i, slot)
         return list(batches.values())
 
-    def filled(self, batch: Batch, states: list[dict[str, Any]]) -> Batch:
-        """A copy with these parameters and gradients, and the tensors of their states."""
-        parameters = [self._locals[i] for i in batch.positions]
-        gradients, scales = [self._gradients[i] for i in batch.positions], []
-        if batch.scaled:
+    def batch(self, members: Members, states: Sequence[dict[str, Any]]) -> Batch:
+        """With the parameters and gradients as they are now, and the tensors of their states."""
+        gradients, scales = _pick(self._gradients, members.positions), []
+        if members.scaled:
             gradients, scales = [g.payload for g in gradients], [g.scale for g in gradients]
-        return replace(
-            batch,
-            parameters=parameters,
+        return Batch(
+            members,
+            parameters=_pick(self._locals, members.positions),
             gradients=gradients,
             scales=scales,
             moments=_each(states, "moments"),
             steps=_each(states, "step"),
-            masters=_each(states[: batch.master_count], "master"),
+            masters=_each(states[: members.master_count], "master"),
         )
 
 
@@ -83,14 +81,14 @@ class Order:
     """A survey's batches, and what must stay the same for them to serve a later step."""
 
     def __init__(self, survey: Survey, states: Mapping[Tensor, Any], slot_of: SlotOf) -> None:
-        self._batches = survey.sort(slot_of)
+        self._members = survey.sort(slot_of)
         self._groups = [group for group, _ in survey.groups]  # so that their ids stay theirs
         self._outline = survey.outline(), _outline(states)
         self.idle = survey.without_gradient()
         # Looking states up by parameter would hash tensors, which runs Python code.
         places = {id(parameter): place for place, parameter in enumerate(states)}
         self._places = [
-            [places[id(survey.parameters[i])] for i in batch.positions] for batch in self._batches
+            [places[id(survey.parameters[i])] for i in each.positions] for each in self._members
         ]
 
     def holds_for(self, survey: Survey, states: Mapping[Tensor, Any]) -> bool:
@@ -99,8 +97,8 @@ class Order:
     def batches(self, survey: Survey, states: Mapping[Tensor, Any]) -> list[Batch]:
         held = list(states.values())
         return [
-            survey.filled(batch, [held[place] for place in places])
-            for batch, places in zip(self._batches, self._places, strict=True)
+            survey.batch(members, _pick(held, places))
+            for members, places in zip(self._members, self._places, strict=True)
         ]
 
 
@@ -108,7 +106,12 @@ def _outline(states: Mapping[Tensor, Any]) -> tuple[list[int], list[Slot | None]
     return list(map(id, states)), list(map(getattr, states.values(), repeat("slot"), repeat(None)))
 
 
-def _each(states: list[dict[str, Any]], key: str) -> list[Any]:
+def _pick(values: list[Any], indices: list[int]) -> Sequence[Any]:
+    picked = itemgetter(*indices)(values)
+    return picked if len(indices) > 1 else [picked]
+
+
+def _each(states: Sequence[dict[str, Any]], key: str) -> list[Any]:
     return list(map(dict.get, states, repeat(key)))
 
 

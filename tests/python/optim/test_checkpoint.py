@@ -5,7 +5,13 @@ import io
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 
 from ottava.optim import STATES, AdamW
 
@@ -208,3 +214,21 @@ def test_another_models_checkpoint_is_refused(device, saver):
     saved = train(saver(parameters_on(device, shapes=[(100, 3), (7,), (0,)])), [0]).state_dict()
     with pytest.raises(ValueError, match=r"parameter 0: it is for shape \(100, 3\)"):
         AdamW(parameters_on(device)).load_state_dict(saved)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("flat", [False, True])
+def test_a_folder_without_master_weights_loads_in_part(device, tmp_path, flat):
+    """As torch.distributed.checkpoint stored version 1."""
+    model = nn.ParameterList(parameters_on(device, torch.bfloat16, SHAPES[:2]))
+    options = StateDictOptions(flatten_optimizer_state_dict=flat)
+    saver, loader = train(AdamW(model.parameters()), range(3)), AdamW(model.parameters())
+    del saver.state[model[1]]["master"]
+    dcp.save(get_optimizer_state_dict(model, saver, options=options), checkpoint_id=tmp_path)
+    model.zero_grad()
+    target = get_optimizer_state_dict(model, loader, options=options)
+    planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
+    dcp.load(target, checkpoint_id=tmp_path, planner=planner)
+    set_optimizer_state_dict(model, loader, target, options=options)
+    assert not loader.state[model[1]].pop("master").any()
+    assert_equal(moments(loader), moments(saver))
