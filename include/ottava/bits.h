@@ -55,11 +55,6 @@ OTTAVA_INLINE uint32_t opaque(uint32_t value) {
   return value;
 }
 
-/// Whether a word's bits under a `mask` without gaps are `bits`, in the form that suits a GPU.
-OTTAVA_INLINE bool has_bits(uint32_t word, uint32_t mask, uint32_t bits) {
-  return (opaque(word - bits) & mask) == 0;
-}
-
 /// The bits of 2^exponent, for a normal result.
 OTTAVA_INLINE constexpr uint32_t power_of_two_bits(int exponent) {
   return static_cast<uint32_t>(exponent + 127) << 23;

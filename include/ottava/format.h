@@ -38,4 +38,29 @@ OTTAVA_INLINE uint8_t encode(float value, float multiplier) {
   return static_cast<uint8_t>(F::with_sign(code, (bits_of(value) >> 24) & 0x80));
 }
 
+/// A Dither's lift for the magnitude of a value with these bits. A format with only one zero lifts
+/// towards plus infinity, so that its zero stands for one gap of values, as every other code does.
+template <class F>
+OTTAVA_INLINE uint32_t lift_of_magnitude(uint32_t lift, uint32_t bits) {
+  const bool has_negative_zero = F::with_sign(0, 0x80) != 0;
+  return has_negative_zero ? lift : lift ^ (0 - (bits >> 31));
+}
+
+/// The code of a value that is already scaled, under a Dither's lift. Infinity saturates.
+template <class F>
+OTTAVA_INLINE uint32_t dithered_code(float scaled, uint32_t lift) {
+  const uint32_t code = F::encode_magnitude(capped_magnitude(scaled, F::kLargest),
+                                            lift_of_magnitude<F>(lift, bits_of(scaled)));
+  return F::with_sign(code, (bits_of(scaled) >> 24) & 0x80);
+}
+
+/// `encode` under a Dither's lift.
+template <class F>
+OTTAVA_INLINE uint8_t encode(float value, float multiplier, uint32_t lift) {
+  const uint32_t sign = (bits_of(value) >> 24) & 0x80;
+  const uint32_t special = F::with_sign(F::non_finite_code(magnitude_bits(value)), sign);
+  const uint32_t finite = dithered_code<F>(value * multiplier, lift);
+  return static_cast<uint8_t>(is_finite(value) ? finite : special);
+}
+
 }  // namespace ottava

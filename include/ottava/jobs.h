@@ -69,6 +69,7 @@ struct CastJob {
   static constexpr const char* kName = "cast";
   Matrix input;  ///< fp32, bf16 or fp16; not empty; contiguous rows
   Scaling scaling;
+  Dither dither;
   CastTarget row_major;           ///< codes with contiguous rows
   CastTarget column_major;        ///< codes with contiguous columns
   bool same_codes = false;        ///< both are present, with equal blocks and bases

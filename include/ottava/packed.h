@@ -1,9 +1,10 @@
-// A packed weight: each element is its FP8 code and a signed byte of remainder.
+// A packed weight: each element is its FP8 code and a byte of remainder.
 //
-// The remainder counts 256ths of the gap between two codes, so E4M3 keeps 12 significant bits in
-// bf16's two bytes. The code is always the one that a cast of the full value would give, under a
-// power-of-two scale, so the codes are a product's operand as they are. Codes, remainders and
-// scales are all functions of the values: a round trip through fp32 restores every bit.
+// A value is a count of 256ths of the gap between two codes, so E4M3 keeps 12 significant bits in
+// bf16's two bytes. The remainder is that count's low byte. The code is the one that a cast of the
+// value would give under a power-of-two scale, so the codes are a product's operand as they are.
+// It is the code above the value if the remainder and the element's lift (see Dither) reach 256.
+// Codes, remainders and scales are functions of the values: fp32 restores every bit.
 #pragma once
 
 #include <type_traits>
@@ -14,18 +15,14 @@ namespace ottava {
 
 struct PackedPair {
   uint32_t code;
-  int32_t remainder;
+  uint32_t remainder;
 };
 
 /// Elements under a scale of one. `noise` is uniform over 32 bits for stochastic rounding, and 2^31
-/// for rounding to nearest; it never changes a value that the codec holds.
+/// for rounding to nearest; it never changes a value that the codec holds. `lift` is a Dither's.
 template <class F>
 class PackedCodec {
  public:
-  /// Where ties go to even, an even code wins both of its own, which makes 257 values. It does
-  /// without the one at this remainder, whose byte stands for the tie above.
-  static constexpr uint32_t kHole = 127;
-
   /// The bits of |value| as it is stored if it is the largest of its block; zero if not finite.
   /// An amax from before rounding could give a scale that the stored values would not.
   OTTAVA_INLINE static uint32_t rounded_magnitude(float value, uint32_t noise) {
@@ -38,68 +35,62 @@ class PackedCodec {
   }
 
   /// Of value * multiplier. NaN and infinity take their own codes, and spoil no other element.
-  OTTAVA_INLINE static PackedPair encode(float value, float multiplier, uint32_t noise) {
+  OTTAVA_INLINE static PackedPair encode(float value, float multiplier, uint32_t noise,
+                                         uint32_t lift) {
     const uint32_t sign = (bits_of(value) >> 24) & 0x80;
     const uint32_t special = F::non_finite_code(magnitude_bits(value));
     if constexpr (kTapered) {
       const uint32_t scaled = bits_of(
           capped_magnitude(float_of(finite_magnitude(value)) * multiplier, F::kValueTarget));
       // In the lowest binade, the steps under it are steps of fp32's bit pattern too.
-      const float lift = float_of(scaled < kLowestBinade ? kLowestBinade : 0);
-      const uint32_t lifted = bits_of(float_of(scaled) + lift);
-      const uint32_t dropped = dropped_bits(lifted);
-      const uint32_t rounded = round(lifted, dropped, noise);
-      const int32_t remainder = static_cast<int32_t>(rounded >> dropped << 24) >> 24;
-      const uint32_t code = F::with_sign(
-          is_finite(value) ? F::encode_magnitude(float_of(rounded) - lift) : special, sign);
+      const float base = float_of(scaled < F::kLowestBinade ? F::kLowestBinade : 0);
+      const uint32_t bits = bits_of(float_of(scaled) + base);
+      const uint32_t dropped = dropped_bits(bits);
+      const uint32_t rounded = round(bits, dropped, noise);
+      const uint32_t steps = rounded >> dropped;
+      const uint32_t lifted = steps + (lift_of_magnitude<F>(lift, bits_of(value)) >> 24);
+      const uint32_t finite = F::encode_magnitude(float_of(lifted >> 8 << (dropped + 8)) - base);
+      const uint32_t code = F::with_sign(is_finite(value) ? finite : special, sign);
       // Zero has no sign, so the remainder carries it.
-      return {code, code == 0 && sign != 0 ? -remainder : remainder};
+      return {code, (code == 0 && sign != 0 ? 0 - steps : steps) & 0xFF};
     } else {
       const uint32_t noisy = noisy_position(value, multiplier, noise);
       const uint32_t steps = is_finite(value) ? noisy >> kDropped : special << 8;
-      return {F::with_sign((steps + 128) >> 8, sign), static_cast<int8_t>(steps)};
+      return {F::with_sign((steps + (lift >> 24)) >> 8, sign), steps & 0xFF};
     }
   }
 
   /// F::position_of a finite value with the noise added. Its leading bits are the stored steps.
   OTTAVA_INLINE static uint32_t noisy_position(float value, float multiplier, uint32_t noise) {
     const float top = smaller(kLargestFinite * multiplier, float{F::kValueTarget});
-    const uint32_t position = F::position_of(capped_magnitude(value * multiplier, top));
-    const uint32_t fraction = noise >> (32 - kDropped);
-    uint32_t noisy = position + fraction;
-    // Beside the hole, a step is twice as wide.
-    if (has_bits(position, 0x1FE << kDropped, (kHole - 1) << kDropped)) {
-      noisy = (noisy + fraction) & ~(1U << kDropped);
-    }
-    const bool tied = has_bits(noisy, 0x1FF << kDropped, (kHole + 1) << kDropped);
-    return tied ? noisy - (1U << kDropped) : noisy;
+    return F::position_of(capped_magnitude(value * multiplier, top)) + (noise >> (32 - kDropped));
   }
 
-  OTTAVA_INLINE static float decode(PackedPair pair) {
+  OTTAVA_INLINE static float decode(PackedPair pair, uint32_t lift) {
+    const uint32_t raised = lift_of_magnitude<F>(lift, pair.code << 24) >> 24;
+    const auto past_code = static_cast<int32_t>(((pair.remainder + raised) & 0xFF) - raised);
     if constexpr (kTapered) {
       const float coarse = F::decode(pair.code);
       const uint32_t magnitude = magnitude_bits(coarse);
       // Under a power of two, the gap is that of the binade below.
-      const uint32_t inside = larger(magnitude, kLowestBinade + 1) - (pair.remainder < 0 ? 1 : 0);
+      const uint32_t inside = larger(magnitude, F::kLowestBinade + 1) - (past_code < 0 ? 1 : 0);
       const float step = float_of((inside & kInfinityBits) - ((23 - dropped_bits(inside)) << 23));
-      const float fine = float_of(magnitude) + static_cast<float>(pair.remainder) * step;
+      const float fine = float_of(magnitude) + static_cast<float>(past_code) * step;
       return float_of(bits_of(fine) ^ (bits_of(coarse) & kSignBit));
     } else {
-      // Code and remainder add up to the code of a float with eight more bits of mantissa.
+      // The steps are the code of a float with eight more bits of mantissa.
       const uint32_t body = pair.code & 0x7F;
-      const uint32_t steps = (body << 8) + pair.remainder;
-      const uint32_t untied = steps + (has_bits(steps, 0x1FF, kHole) ? 1 : 0);
+      const uint32_t steps = (body << 8) + past_code;
       const uint32_t infinity = F::non_finite_code(kInfinityBits);
       const uint32_t special = body == infinity ? bits_of(F::decode(infinity)) : kNanBits;
       const uint32_t magnitude =
-          body < infinity ? bits_of(F::magnitude_at(untied << kDropped)) : special;
+          body < infinity ? bits_of(F::magnitude_at(steps << kDropped)) : special;
       return float_of(magnitude | ((pair.code << 24) & kSignBit));
     }
   }
 
  private:
   static constexpr bool kTapered = std::is_same_v<F, HiF8>;
-  static constexpr uint32_t kLowestBinade = power_of_two_bits(-22);  // of the tapered format
   /// The largest magnitude that cannot round up to infinity.
   static constexpr float kLargestFinite = 0x1.FFCp127F;
   /// How many of fp32's mantissa bits lie under the remainder, unless the format is tapered.
@@ -132,8 +123,9 @@ class PackedCodec {
 
 /// Owns nothing. All-zero memory is a weight of zeros.
 struct Packed {
-  Quantized operand;             ///< in the operand layout; its scales are powers of two
-  uint8_t* remainder = nullptr;  ///< row-major without padding; null stands for zeros
+  Quantized operand;               ///< in the operand layout; its scales are powers of two
+  uint8_t* remainder = nullptr;    ///< row-major without padding; null stands for zeros
+  Dither dither{Dither::kNarrow};  ///< never off, and the same for as long as the bytes are
 
   [[nodiscard]] OTTAVA_INLINE int64_t count() const {
     return operand.codes.rows * operand.codes.cols;

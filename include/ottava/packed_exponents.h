@@ -30,7 +30,7 @@ struct Exponents {
                                         float step) const {
     constexpr float kRoundingMargin = 1.01F;
     using Codec = PackedCodec<E4M3>;
-    const float kept = Codec::decode({top, INT8_MAX}) * fabsf(with.weight_decay);
+    const float kept = Codec::decode({top, UINT8_MAX}, 0) * fabsf(with.weight_decay);
     const float reach = (kept * scale + step) * kRoundingMargin;
     return bits_of(Codec::scale(bits_of(reach))) <= bits_of(new_scale());
   }

@@ -39,10 +39,11 @@ struct PackedParameter {
     spread<Lanes>(extent, start, values, [&](const Piece& piece) {
       return replacing ? Exponents{*word(piece)}.old_scale() : scale(piece);
     });
+    const Seeds<Lanes> lifts = lifts_of<Lanes>(extent, start);
     with_codec([&]<class Codec>(Codec) OTTAVA_INLINE_LAMBDA {
       OTTAVA_EACH_LANE
       for (int i = 0; i < Lanes::kCount; ++i) {
-        values[i] *= Codec::decode({codes[i], static_cast<int8_t>(remainders[i])});
+        values[i] *= Codec::decode({codes[i], remainders[i]}, lifts[i]);
       }
     });
   }
@@ -103,10 +104,11 @@ struct PackedParameter {
     }
     Bytes<Lanes> codes;
     Bytes<Lanes> remainders;
+    const Seeds<Lanes> lifts = lifts_of<Lanes>(extent, start);
     with_codec([&]<class Codec>(Codec) OTTAVA_INLINE_LAMBDA {
       OTTAVA_EACH_LANE
       for (int i = 0; i < Lanes::kCount; ++i) {
-        const PackedPair pair = Codec::encode(values[i], multipliers[i], noises[i]);
+        const PackedPair pair = Codec::encode(values[i], multipliers[i], noises[i], lifts[i]);
         codes[i] = static_cast<uint8_t>(pair.code);
         remainders[i] = static_cast<uint8_t>(pair.remainder);
       }
@@ -200,6 +202,21 @@ struct PackedParameter {
     } else {
       for (int i = piece.begin; i < piece.end; ++i) body(i);
     }
+  }
+
+  template <class Lanes>
+  [[nodiscard]] OTTAVA_INLINE Seeds<Lanes> lifts_of(Extent extent, Place at) const {
+    Seeds<Lanes> lifts;
+    if (kInRegisters<Lanes> || extent.count < Lanes::kCount) lifts = {};
+    for (int begin = 0; begin < extent.count; at = {at.row + 1, 0}) {
+      const int64_t left = weight.operand.codes.cols - at.col;
+      const int end = begin + static_cast<int>(smaller<int64_t>(left, extent.count - begin));
+      const Dither::Line line = weight.dither.line(at.row);
+      const auto first = static_cast<uint32_t>(at.col - begin);
+      for_each_lane<Lanes>({begin, end}, [&](int i) { lifts[i] = line.lift(first + i); });
+      begin = end;
+    }
+    return lifts;
   }
 
   /// Gives each lane the value of its piece.

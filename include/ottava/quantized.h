@@ -1,6 +1,7 @@
 // How a matrix is quantised, and a view of the result.
 #pragma once
 
+#include "ottava/dither.h"
 #include "ottava/format.h"
 #include "ottava/matrix.h"
 #include "ottava/scale.h"
@@ -36,6 +37,16 @@ struct CastSpec {
   Format format = Format::kE4M3;
   Block block;
   Scaling scaling{ScaleRule::kAmax, E4M3::kValueTarget};
+  Dither dither;  ///< off, except for a weight
+
+  /// For the transposed matrix, with the same block shape.
+  [[nodiscard]] CastSpec of_transpose() const { return {format, block, scaling, dither.t()}; }
+
+  /// bf16 values move by whole steps of their own grid, which no narrow dither improves.
+  [[nodiscard]] CastSpec for_input(DType dtype) const {
+    const bool needed = dtype != DType::kBF16 || dither.narrowing == Dither::kWide;
+    return {format, block, scaling, needed ? dither : Dither{}};
+  }
 
   /// MX blocks (32 or 32x32 elements under a power of two) store a scale in one byte.
   [[nodiscard]] DType scale_dtype() const {

@@ -30,6 +30,10 @@ struct Recipe {
 /// pow2, pow2-floor, delayed, given, or a number. HiF8 scales a gradient differently.
 CastSpec parse_cast(std::string_view text, bool gradient = false);
 
+/// The same with a weight's Dither, which an optional fourth field describes: `narrow` or `wide`,
+/// and where this matrix starts in the whole weight, as in "e4m3/1x32/pow2/wide@0x512".
+CastSpec parse_weight_cast(std::string_view text);
+
 /// Reads a recipe's name, or the three casts (`none` for high precision) followed by any of
 /// history=N, margin=N, reduce=max|most_recent, high_precision_weight_grad=0|1 and exact=0|1.
 /// Refuses a combination that cannot work.

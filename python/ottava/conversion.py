@@ -10,6 +10,7 @@ from torch import nn
 
 from ottava import delayed
 from ottava._checks import require_module
+from ottava._interrupts import Uninterrupted
 from ottava.break_even import TOO_SMALL
 from ottava.classes import change_class, derive, original_class
 from ottava.fused import fuse
@@ -66,16 +67,19 @@ def convert(
     if not any(chosen.values()) and not any(map(_own_recipe, left_out)):
         _warn_of_no_layer(model, reasons)
 
-    for layer, reason in left_out.items():
-        _to_high_precision(layer, reason)
-    for each, layers in chosen.items():
-        for layer in layers:
-            _to_fp8(layer, each)
+    with Uninterrupted():
+        for layer, reason in left_out.items():
+            _to_high_precision(layer, reason)
+        for each, layers in chosen.items():
+            for layer in layers:
+                _to_fp8(layer, each)
+        _avoid_fast_paths(model)
+        if any(each.is_delayed for each in chosen):
+            delayed.watch(model)
+    for each, layers in chosen.items():  # the slow part, which Ctrl-C can end between weights
         hold_weights(model, layers, weights, each)
-    fuse(model)
-    _avoid_fast_paths(model)
-    if any(each.is_delayed for each in chosen):
-        delayed.watch(model)
+    with Uninterrupted():
+        fuse(model)
     return model
 
 
@@ -120,7 +124,7 @@ def _to_high_precision(layer: Any, reason: str) -> None:
             layer._take_recipe(HIGH_PRECISION)
         else:
             change_class(layer, original)
-            for name in ("_recipe", "scale_state"):
+            for name in ("_recipe", "scale_state", "_dither", "_dithered_recipe", "_is_reviewed"):
                 vars(layer).pop(name, None)
     vars(layer)["_fp8_skipped"] = reason
 

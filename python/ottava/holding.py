@@ -1,6 +1,6 @@
 """The `weights` argument of convert: how a model's FP8 layers hold their weights."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 
 from torch import Tensor, nn
@@ -37,7 +37,7 @@ def check_weights(
 
 
 def hold_weights(
-    model: nn.Module, layers: Iterable[nn.Module], mode: str | None, recipe: Recipe
+    model: nn.Module, layers: Sequence[nn.Module], mode: str | None, recipe: Recipe
 ) -> None:
     """Puts the weights of `layers` in `mode`, if any, and makes plain those of no FP8 layer."""
     chosen = _weights_of(layers)
@@ -52,6 +52,11 @@ def hold_weights(
             refit(each, recipe, transposed)
         else:
             hold(each, mode, recipe, transposed)
+    for layer in layers:
+        if isinstance(layer, Float8Layer):
+            layer._is_reviewed = False
+            if mode in (None, "plain"):  # compiled code will not; others were reviewed above
+                layer.review_dither()
     used = _weights_of(model.modules())
     for module in model.modules():
         if "_fp8_skipped" in vars(module):

@@ -25,7 +25,7 @@ class Conv1D(Float8Layer):
     def forward(self, x: Tensor) -> Tensor:
         if is_foreign(self.weight):
             return super().forward(x)  # type: ignore[no-any-return]  # transformers' own
-        return linear(x, self.weight, self.bias, self._recipe, self.state_on(x.device), True)
+        return linear(x, self.weight, self.bias, self.running_recipe, self.state_on(x.device), True)
 
     def __repr__(self) -> str:
         return f"Conv1D(nf={self.nf}, nx={self.nx}, recipe={self.recipe})"

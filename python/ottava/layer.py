@@ -8,13 +8,20 @@ from torch import Tensor, nn
 from typing_extensions import Self
 
 from ottava import delayed
+from ottava._dtensor import local_part
+from ottava._interrupts import Uninterrupted
 from ottava.recipe import Recipe, as_recipe
+from ottava.weights import Float8Weight, chain
+from ottava.weights.dither import Dither, is_coarse
 from ottava.weights.modes import refit
 from ottava.weights.owners import moving_weights
+from ottava.weights.store import runs_once
 
 # Rows, for each weight: input, weight, output gradient. Columns: see include/ottava/history.h.
 STATE_KEY = "fp8_scales_v1"
 _ROWS, _COLUMNS_BEFORE_HISTORY = 3, 2
+# In a state dict's metadata, which adds no key: for each weight, whether its dither is wide.
+_WIDTHS_KEY = "fp8_wide_dither_v1"
 
 
 class Float8Layer(nn.Module):
@@ -27,6 +34,9 @@ class Float8Layer(nn.Module):
     is_transposed = False  # whether the weights' last axes are [in, out]
     scale_state: Tensor | None = None
     _recipe: Recipe
+    _dither = Dither()  # of plain weights; a cached or packed one has its own
+    _dithered_recipe: Recipe | None = None  # None while that is the default
+    _is_reviewed = False
 
     def weights(self) -> list[Tensor]:
         """The tensors that this layer multiplies in FP8."""
@@ -50,11 +60,55 @@ class Float8Layer(nn.Module):
                 refit(weight, recipe, self.is_transposed)
         self._take_recipe(recipe)
 
+    @property
+    def running_recipe(self) -> Recipe:
+        """The recipe with its dither, for a forward pass.
+
+        The first pass looks at the weights again, since a write to a plain one goes unseen.
+        """
+        if not torch.compiler.is_compiling() and not self._is_reviewed:
+            self._is_reviewed = self.review_dither()
+        return self._dithered_recipe or self._recipe
+
+    def review_dither(self) -> bool:
+        """Widens the dither of weights that need it. False if their values cannot be read now.
+
+        It never narrows, so that training never rounds a whole weight afresh.
+        """
+        for weight in self._local_weights():
+            if not runs_once(weight.device):
+                return False
+            if isinstance(weight, Float8Weight):
+                weight.review_dither()
+            elif type(weight) in (Tensor, nn.Parameter) and is_coarse(weight):
+                self.set_dither(self._dither._replace(wide=True))
+        return True
+
+    def set_dither(self, dither: Dither) -> None:
+        """For the plain weights."""
+        x, w, rest = self._recipe.text.split(" ", 2)
+        recipe = None
+        if self._recipe.weight and dither != Dither():
+            recipe = Recipe.named(f"{x} {dither.added_to(w)} {rest}")
+        vars(self).update(_dither=dither, _dithered_recipe=recipe)
+
+    def _local_weights(self) -> list[Tensor]:
+        weights = (self._parameters.get(name) for name in self.weight_names)
+        return [local_part(weight) for weight in weights if weight is not None]
+
+    def _is_wide(self, weight: Tensor) -> bool:
+        held = isinstance(weight, Float8Weight)
+        return (weight.store.layout.dither if held else self._dither).wide  # type: ignore[attr-defined]
+
     def _take_recipe(self, recipe: Recipe) -> None:
         """Leaves the weights as they are held, for convert to change them once."""
-        if vars(self).get("_recipe") == recipe:
-            return
+        if vars(self).get("_recipe") != recipe:
+            with Uninterrupted():
+                self._start_recipe(recipe)
+
+    def _start_recipe(self, recipe: Recipe) -> None:
         self._recipe = recipe
+        self.set_dither(self._dither)
         self.scale_state = None
         if recipe.is_delayed:
             shape = (_ROWS * len(self.weight_names), _COLUMNS_BEFORE_HISTORY + recipe.history)
@@ -89,17 +143,21 @@ class Float8Layer(nn.Module):
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        metadata = getattr(destination, "_metadata", {}).get(prefix[:-1], {})
+        metadata[_WIDTHS_KEY] = list(map(self._is_wide, self._local_weights()))
         if self.scale_state is not None:
             destination[prefix + STATE_KEY] = self.scale_state
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *arguments: Any
     ) -> None:
-        *_, errors = arguments
+        metadata, *_, errors = arguments
         saved = state_dict.pop(prefix + STATE_KEY, None)
         loads_weights = any(prefix + name in state_dict for name, _ in self.named_parameters())
         super()._load_from_state_dict(state_dict, prefix, *arguments)
         self._follow_parameters()
+        if loads_weights:
+            self._resume_dither(metadata.get(_WIDTHS_KEY, []))
         state = self.scale_state
         if state is None:
             return
@@ -113,3 +171,12 @@ class Float8Layer(nn.Module):
                 f"{prefix}{STATE_KEY} does not hold a history of {self.recipe.history} steps: "
                 "convert with the recipe that saved it, or drop the key"
             )
+
+    def _resume_dither(self, widths: list[bool]) -> None:
+        chain.end()
+        for weight, wide in zip(self._local_weights(), widths, strict=False):
+            if isinstance(weight, Float8Weight):
+                weight.store.set_width(wide)
+            else:
+                self.set_dither(self._dither._replace(wide=wide))
+        self.review_dither()

@@ -37,7 +37,7 @@ class Linear(Float8Layer, nn.Linear):
             require_tensor(input)  # torch.fx's proxies have every attribute
             return forward(self, input)
         state = None if self.scale_state is None else self.state_on(input.device)
-        return linear(input, weight, self.bias, self._recipe, state)
+        return linear(input, weight, self.bias, self.running_recipe, state)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, recipe={self.recipe}"

@@ -86,8 +86,8 @@ class Cast:
     @staticmethod
     @cache
     def parse(text: str) -> "Cast":
-        """The cast whose `text` this is."""
-        format, block, scale = _checked(ops.check_cast, text).split("/")
+        """The cast whose `text` this is. A weight's dither is no part of it."""
+        format, block, scale = _checked(ops.check_cast, "/".join(text.split("/")[:3])).split("/")
         rows, cols = block.split("x")
         return Cast(format, (int(rows), int(cols)), float(scale) if scale[0].isdigit() else scale)
 
@@ -146,10 +146,11 @@ class Recipe:
     @cache
     def named(name: str) -> "Recipe":
         """One of `ottava.RECIPES`, or the recipe whose `text` this is."""
-        words = _checked(ops.check_recipe, name).split()
+        text = _checked(ops.check_recipe, name)
+        words = text.split()
         x, w, dy = (None if word == "none" else Cast.parse(word) for word in words[:3])
         options = dict(word.split("=") for word in words[3:])
-        return Recipe(
+        recipe = Recipe(
             x,
             w,
             dy,
@@ -159,6 +160,8 @@ class Recipe:
             int(options.get("margin", Recipe.margin)),
             "exact" in options,
         )
+        vars(recipe)["text"] = text  # which alone holds the weight's dither
+        return recipe
 
     def replace(self, **changes: Any) -> "Recipe":
         """A copy with some fields changed."""

@@ -202,6 +202,7 @@ void Audit::cast(const Context& context, const CastCall& call, const Work& work)
     const Quantized& out = transposed ? call.out_t : call.out;
     if (!out) continue;
     if (transposed) input = audit::transposed(context, input);
+    const CastSpec spec = transposed ? call.spec.of_transpose() : call.spec;
     Encoded actual = fetch(context, out);
     const Values basis = sound_basis(input, call.spec, bases[transposed ? 1 : 0],
                                      is_shared && (call.options.basis || call.options.basis_t));
@@ -210,7 +211,7 @@ void Audit::cast(const Context& context, const CastCall& call, const Work& work)
       actual.scales = basis;
     const Values values = audit::decoded(context, actual);
     std::string fault =
-        audit::find_difference(actual, audit::reference_cast(context, input, call.spec, basis));
+        audit::find_difference(actual, audit::reference_cast(context, input, spec, basis));
     if (fault.empty()) fault = audit::find_non_finite(values);  // rounded up past fp32's range
     if (!fault.empty()) {
       return fail(layer, "the cast of " + name + (transposed ? ", transposed" : ""), fault);
@@ -219,10 +220,11 @@ void Audit::cast(const Context& context, const CastCall& call, const Work& work)
     OperandFindings found = audit::measure_cast(context, input, call.spec, actual, values);
     Sample sample;
     if (folding) {
-      const auto round_trip = [&](const CastSpec& spec) {
-        return spec.block == call.spec.block
+      const auto round_trip = [&](CastSpec other) {
+        other.dither = spec.dither;
+        return other.block == spec.block
                    ? values
-                   : audit::decoded(context, audit::reference_cast(context, input, spec));
+                   : audit::decoded(context, audit::reference_cast(context, input, other));
       };
       const Values exact = round_trip(folding->exact);
       const Values wide = round_trip(folding->folded);

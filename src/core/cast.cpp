@@ -87,12 +87,13 @@ void run_cast(const Context& context, const Matrix& input, const CastSpec& spec,
   if (!input.has_contiguous_rows() && input.row_stride == 1 && !options.column_sums) {
     CastOptions swapped = options;
     std::swap(swapped.basis, swapped.basis_t);
-    return run_cast(context, input.t(), spec, out_t, out, swapped);
+    return run_cast(context, input.t(), spec.of_transpose(), out_t, out, swapped);
   }
   const ScratchMatrix source = with_contiguous_rows(context, input);
   const bool symmetric = spec.block == spec.block.t();
   CastJob job{.input = source,
               .scaling = spec.scaling,
+              .dither = spec.dither,
               .row_major = {out, options.basis},
               .column_major = {out_t.t(), options.basis_t.t()},
               .same_codes = out && out_t && symmetric,
@@ -154,9 +155,10 @@ ScratchMatrix with_contiguous_rows(const Context& context, const Matrix& matrix)
 
 void cast(const Context& context, const Matrix& input, const CastSpec& spec, const Quantized& out,
           const Quantized& out_t, const CastOptions& options) {
-  const auto work = [&] { run_cast(context, input, spec, out, out_t, options); };
+  const CastSpec fitted = spec.for_input(input.dtype);
+  const auto work = [&] { run_cast(context, input, fitted, out, out_t, options); };
   if (context.observer == nullptr) return work();
-  context.observer->cast(context, {input, spec, out, out_t, options}, work);
+  context.observer->cast(context, {input, fitted, out, out_t, options}, work);
 }
 
 void amax(const Context& context, const Matrix& input, Block block, const Matrix& out) {

@@ -168,8 +168,9 @@ ScratchOperand linear_backward_input(const Context& context, const Recipe& recip
   }
 
   if (layer.grad_input) {
+    const auto weight_spec = recipe.weight ? recipe.weight->of_transpose() : recipe.weight;
     const Prepared weight_t =
-        prepare(context, layer.weight_t, recipe.weight,
+        prepare(context, layer.weight_t, weight_spec,
                 {.basis = scalar(is_delayed(recipe.weight)
                                      ? nullptr
                                      : saved_amax_of(kWeight, recipe, layer.saved_amax)),

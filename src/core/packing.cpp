@@ -35,8 +35,9 @@ void recast(const Context& context, const Packed& input, const CastSpec& spec,
   const Matrix& codes = input.operand.codes;
   const DType exact = input.remainder == nullptr ? DType::kBF16 : DType::kF32;
   const ScratchMatrix values(context, exact, codes.rows, codes.cols);
-  unpack(context, input, {values.data, values.dtype});
-  cast(context, values, spec, {}, out, {.role = kWeight});
+  unpack(context, input, {values.data, values.dtype}, {.count = input.count()});
+  cast(context, values, {spec.format, spec.block, spec.scaling, input.dither}, {}, out,
+       {.role = kWeight});
 }
 
 // A thread's band of values stays in its cache, where a whole copy would need fresh pages.
@@ -47,7 +48,7 @@ void recast_in_bands(const Context& context, const Packed& input, const CastSpec
   context.parallel_for(ceil_div(codes.rows, kBand), 1, [&](int64_t begin, int64_t end) {
     for (int64_t first = begin * kBand; first < end * kBand; first += kBand) {
       const int64_t rows = smaller(kBand, codes.rows - first);
-      Packed band{slice_blocks(input.operand, first, rows)};
+      Packed band{slice_blocks(input.operand, first, rows), nullptr, input.dither.from(first, 0)};
       if (input.remainder != nullptr) band.remainder = input.remainder + first * codes.cols;
       recast(context, band, spec, slice_blocks(out.t(), first, rows).t());
     }
@@ -65,8 +66,11 @@ void pack(const Context& context, optim::Dense values, const Packed& out, const 
   }
 }
 
-void unpack(const Context& context, const Packed& input, optim::Dense values) {
-  if (input.count() > 0) context.run(UnpackJob{{input}, values});
+void unpack(const Context& context, const Packed& input, optim::Dense values, Reading reading) {
+  require(
+      reading.first >= 0 && reading.count >= 0 && reading.count <= input.count() - reading.first,
+      "the elements to unpack lie outside the weight");
+  if (reading.count > 0) context.run(UnpackJob{{input}, values, reading});
 }
 
 void transpose(const Context& context, const Packed& input, const CastSpec& spec,

@@ -90,9 +90,20 @@ Scaling parse_scaling(std::string_view text, float target) {
   return {ScaleRule::kStatic, scale};
 }
 
-std::optional<CastSpec> parse_operand(std::string_view text, bool gradient) {
+Dither parse_dither(std::string_view text) {
+  Dither dither{Dither::kNarrow};
+  if (text.empty()) return dither;
+  const std::string_view width = take(text, '@');
+  require(width == "narrow" || width == "wide", "a dither is narrow or wide, not ", width);
+  if (width == "wide") dither.narrowing = Dither::kWide;
+  const int32_t row = integer_within(take(text, 'x'), 0, INT32_MAX, "a weight's first row");
+  return dither.from(row, integer_within(text, 0, INT32_MAX, "a weight's first column"));
+}
+
+std::optional<CastSpec> parse_operand(std::string_view text, Role role) {
   if (text == "none") return std::nullopt;
-  const CastSpec spec = parse_cast(text, gradient);
+  const CastSpec spec =
+      role == kWeight ? parse_weight_cast(text) : parse_cast(text, role == kGradOutput);
   require(spec.scaling.rule != ScaleRule::kGiven, "a recipe cannot be given scales by its caller");
   require(spec.block.is_whole() || spec.scaling.rule != ScaleRule::kStatic,
           "a static scale covers the whole tensor, so it takes no block");
@@ -159,6 +170,14 @@ CastSpec parse_cast(std::string_view text, bool gradient) {
   return spec;
 }
 
+CastSpec parse_weight_cast(std::string_view text) {
+  const bool has_dither = std::ranges::count(text, '/') > 2;
+  const size_t end = has_dither ? text.rfind('/') : text.size();
+  CastSpec spec = parse_cast(text.substr(0, end));
+  spec.dither = parse_dither(has_dither ? text.substr(end + 1) : "");
+  return spec;
+}
+
 Recipe parse_recipe(std::string_view text) {
   const auto* row = std::ranges::find(kRecipes, text, &Row::first);
   if (row != kRecipes.end()) {
@@ -169,9 +188,9 @@ Recipe parse_recipe(std::string_view text) {
     refuse("unknown recipe '", text, "'; choose from:", names);
   }
   Recipe recipe;
-  recipe.input = parse_operand(take(text, ' '), false);
-  recipe.weight = parse_operand(take(text, ' '), false);
-  recipe.grad_output = parse_operand(take(text, ' '), true);
+  recipe.input = parse_operand(take(text, ' '), kInput);
+  recipe.weight = parse_operand(take(text, ' '), kWeight);
+  recipe.grad_output = parse_operand(take(text, ' '), kGradOutput);
   while (!text.empty()) parse_option(take(text, ' '), recipe);
   validate(recipe);
   return recipe;
@@ -186,6 +205,10 @@ std::string to_string(const CastSpec& spec) {
     text << spec.scaling.target;
   } else {
     text << kRuleNames[static_cast<size_t>(spec.scaling.rule)];
+  }
+  const auto [narrowing, row, col] = spec.dither;
+  if (narrowing == Dither::kWide || row != 0 || col != 0) {
+    text << (narrowing == Dither::kWide ? "/wide@" : "/narrow@") << row << 'x' << col;
   }
   return text.str();
 }

@@ -93,7 +93,9 @@ Encoded reference_cast(const Context& context, const Values& input, const CastSp
   const Indices across = block_indices(spec.block.cols, input.cols);
   result.codes = with_format(spec.format, [&]<class F>(F) {
     return tabulate(context, input.rows, input.cols, [&](int64_t row, int64_t col) {
-      return encode<F>(input(row, col), multiplier_of(result.scales(down[row], across[col])));
+      const float multiplier = multiplier_of(result.scales(down[row], across[col]));
+      if (!spec.dither) return encode<F>(input(row, col), multiplier);
+      return encode<F>(input(row, col), multiplier, spec.dither.line(row).lift(col));
     });
   });
   return result;

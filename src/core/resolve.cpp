@@ -33,7 +33,8 @@ Recipe folded(const Recipe& recipe) {
   // Tensor cores are a quarter faster with square blocks on one side.
   if (result.weight && recipe.weight && result.weight->block != recipe.weight->block) {
     Recipe square = result;
-    square.weight = CastSpec{result.weight->format, {128, 128}, result.weight->scaling};
+    square.weight =
+        CastSpec{result.weight->format, {128, 128}, result.weight->scaling, result.weight->dither};
     if (count_native(kHopper, square) == count_native(kHopper, result)) result = square;
   }
   return count_native(kHopper, result) > count_native(kHopper, recipe) ? result : recipe;

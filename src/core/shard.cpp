@@ -110,7 +110,10 @@ void cast_shard(const Context& context, const Shard& shard, const CastSpec& spec
     const ScratchMatrix given = piece.per_block(context, DType::kF32);
     const ScratchMatrix echoed = piece.per_block(context, DType::kF32);
     context.run(CopyJob{piece.blocks_of(scales), given});
-    cast(context, piece.elements_of(shard.values), {spec.format, spec.block, {ScaleRule::kGiven}},
+    const Dither dither =
+        spec.dither.from(shard.first_row + piece.down.first, shard.first_col + piece.across.first);
+    cast(context, piece.elements_of(shard.values),
+         {spec.format, spec.block, {ScaleRule::kGiven}, dither},
          {piece.elements_of(codes), echoed, spec.format, spec.block}, {},
          {.basis = given, .skip = shard.skip, .role = kWeight});
   });

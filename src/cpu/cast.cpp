@@ -143,11 +143,11 @@ OTTAVA_INLINE void prefetch_piece(const Matrix& part, int64_t row, int64_t col) 
 
 // Consumes `scales`, which become multipliers.
 template <class F>
-void encode_tile(const Staged& staged, Block block, TileScales& scales, uint8_t* codes,
-                 int64_t stride) {
+void encode_tile(const Staged& staged, Block block, Dither dither, TileScales& scales,
+                 uint8_t* codes, int64_t stride) {
   const Tile tile = staged.tile;
-  const int64_t count = scales.rows * scales.cols;
-  for (int64_t i = 0; i < count; ++i) scales.values[i] = multiplier_of(scales.values[i]);
+  const int64_t blocks = scales.rows * scales.cols;
+  for (int64_t i = 0; i < blocks; ++i) scales.values[i] = multiplier_of(scales.values[i]);
 
   const Matrix next_input = staged.next_input;
   const Matrix next_codes = staged.next_codes;
@@ -162,8 +162,13 @@ void encode_tile(const Staged& staged, Block block, TileScales& scales, uint8_t*
       for (int64_t start = 0; start < tile.cols; start += kPiece) {
         prefetch_piece(next_input, row, start);
         prefetch_piece(next_codes, row, start);
-        encode_run<F>(line + start, by_column + start, out + start,
-                      smaller(kPiece, tile.cols - start));
+        const int64_t count = smaller(kPiece, tile.cols - start);
+        if (dither) {
+          encode_run<F>(line + start, by_column + start, dither.line(tile.row + row),
+                        tile.col + start, out + start, static_cast<int>(count));
+        } else {
+          encode_run<F>(line + start, by_column + start, out + start, count);
+        }
       }
     }
   });
@@ -197,7 +202,8 @@ void write_layouts(const CastJob& job, const Staged& staged) {
       publish(tile, out, scales);
       if (job.same_codes) publish(tile, job.column_major.out, scales);
       with_format(out.format, [&]<class F>(F) {
-        encode_tile<F>(staged, out.block, scales, staged_codes ? codes.data() : destination,
+        encode_tile<F>(staged, out.block, job.dither, scales,
+                       staged_codes ? codes.data() : destination,
                        staged_codes ? staged.stride : out.codes.row_stride);
       });
     }

@@ -105,9 +105,9 @@ OTTAVA_DEVICE void publish_by_products(const CastPlan& plan, Tile tile,
   }
 }
 
-template <bool ByColumn, class F, class T>
+template <bool ByColumn, bool Dithered, class F, class T>
 OTTAVA_DEVICE Patch<uint8_t> encode_patch(Patch<T>& patch, CellTable<float>& multipliers,
-                                          const CodeTable<F>& table) {
+                                          const CodeTable<F>& table, Dither dither, Tile tile) {
   const auto factors = load<kPatchSide>(multipliers.of_patch(ByColumn));
   Patch<uint8_t> codes;
   patch.start_pass();
@@ -116,7 +116,10 @@ OTTAVA_DEVICE Patch<uint8_t> encode_patch(Patch<T>& patch, CellTable<float>& mul
     float values[kPatchSide];
     unpack(patch.rows[i], values);
     scale_row(values, i, factors, ByColumn);
-    if constexpr (kHasInstruction<F>) {
+    if constexpr (Dithered) {
+      codes.rows[i] = dithered_codes<F>(values, dither.line(tile.row + patch_row() + i),
+                                        tile.col + patch_col());
+    } else if constexpr (kHasInstruction<F>) {
       codes.rows[i] = saturating_codes<F>(values);
     } else {
       codes.rows[i] = table.codes(values);
@@ -142,11 +145,11 @@ OTTAVA_DEVICE void stage_non_finite(const Matrix& input, Tile tile, CastMemory<T
 }
 
 // A patch of fp32 takes twice the registers, and keeps twice the bytes in flight.
-template <class T>
-constexpr int kBlocksPerMultiprocessor = sizeof(T) == 4 ? 2 : 3;
+template <class T, bool Dithered>
+constexpr int kBlocksPerMultiprocessor = sizeof(T) == 4 || Dithered ? 2 : 3;
 
-template <class F, class T>
-__global__ void __launch_bounds__(kTileThreads, kBlocksPerMultiprocessor<T>)
+template <class F, class T, bool Dithered>
+__global__ void __launch_bounds__(kTileThreads, kBlocksPerMultiprocessor<T, Dithered>)
     tile_kernel(const __grid_constant__ CastPlan plan, TileGrid grid) {
   const CastJob& job = plan.job;
   if (job.skip != nullptr && *job.skip != 0) return;
@@ -159,7 +162,7 @@ __global__ void __launch_bounds__(kTileThreads, kBlocksPerMultiprocessor<T>)
   if (blockIdx.x + plan.tiles_ahead < gridDim.x) {
     prefetch_tile<T>(job.input, grid[gridDim.x - 1 - blockIdx.x - plan.tiles_ahead]);
   }
-  if constexpr (!kHasInstruction<F>) table.fill();
+  if constexpr (!kHasInstruction<F> && !Dithered) table.fill();
   const bool measures = plan.measures_rows || plan.measures_columns;
   if (!measures) find_scales<false>(plan, tile, memory);
 
@@ -184,9 +187,11 @@ __global__ void __launch_bounds__(kTileThreads, kBlocksPerMultiprocessor<T>)
   for (int index = kRowMajor; index <= kColumnMajor; ++index) {
     const Side& side = plan.sides[index];
     if (!side.is_wanted() || (index == kColumnMajor && job.same_codes)) continue;
-    const auto codes = side.lines.by_column
-                           ? encode_patch<true>(patch, memory.multipliers[index], table)
-                           : encode_patch<false>(patch, memory.multipliers[index], table);
+    CellTable<float>& multipliers = memory.multipliers[index];
+    const auto codes =
+        side.lines.by_column
+            ? encode_patch<true, Dithered>(patch, multipliers, table, job.dither, tile)
+            : encode_patch<false, Dithered>(patch, multipliers, table, job.dither, tile);
     if (index == kRowMajor) memory.staged[kRowMajor].put(codes);
     if (index == kColumnMajor || job.same_codes) memory.staged[kColumnMajor].put_transposed(codes);
   }
@@ -221,7 +226,8 @@ __global__ void __launch_bounds__(kTileThreads) total_kernel(Matrix tile_sums, M
 // Blocks of any shape, into one layout whose rows are contiguous.
 template <class F>
 __global__ void __launch_bounds__(kTileThreads)
-    element_kernel(Matrix input, Scaling scaling, CastTarget target, const int32_t* skip) {
+    element_kernel(Matrix input, Scaling scaling, Dither dither, CastTarget target,
+                   const int32_t* skip) {
   if (skip != nullptr && *skip != 0) return;
   const Quantized& out = target.out;
   const int64_t cols = out.stored_cols();
@@ -236,7 +242,10 @@ __global__ void __launch_bounds__(kTileThreads)
       store_scale(out.scales, block_row, block_col, scale);
     }
     const float value = row < input.rows && col < input.cols ? input.load(row, col) : 0.0F;
-    *out.codes.at<uint8_t>(row, col) = encode<F>(value, multiplier_of(scale));
+    const float multiplier = multiplier_of(scale);
+    *out.codes.at<uint8_t>(row, col) =
+        dither ? encode<F>(value, multiplier, dither.line(row).lift(col))
+               : encode<F>(value, multiplier);
   }
 }
 
@@ -254,8 +263,8 @@ void cast_to(const Context& context, const CastJob& job) {
     codes.cols = by_rows.out.stored_cols();
     if (!has_lines(target.out.block)) {
       launch(context, element_kernel<F>, resident_blocks(codes.rows * codes.cols, kTileThreads, 4),
-             kTileThreads, index == kRowMajor ? job.input : job.input.t(), job.scaling, by_rows,
-             job.skip);
+             kTileThreads, index == kRowMajor ? job.input : job.input.t(), job.scaling,
+             index == kRowMajor ? job.dither : job.dither.t(), by_rows, job.skip);
       continue;
     }
     const Lines lines(target.out.block);
@@ -277,7 +286,8 @@ void cast_to(const Context& context, const CastJob& job) {
   plan.tile_sums = tile_sums;
   plan.tiles_ahead = current_device().multiprocessors;
   with_float_type(input.dtype, [&]<class T>(T) {
-    launch(context, tile_kernel<F, T>, grid.count(), kTileThreads, plan, grid);
+    launch(context, job.dither ? tile_kernel<F, T, true> : tile_kernel<F, T, false>, grid.count(),
+           kTileThreads, plan, grid);
   });
   if (!job.column_sums) return;
   launch(context, total_kernel, ceil_div(input.cols, kWarpSize), kTileThreads, plan.tile_sums,

@@ -7,6 +7,7 @@
 #include <type_traits>
 
 #include "cuda/pack.h"
+#include "ottava/dither.h"
 #include "ottava/format.h"
 
 namespace ottava::cuda {
@@ -47,6 +48,16 @@ OTTAVA_DEVICE Pack<uint8_t, N> saturating_codes(const float (&scaled)[N]) {
     codes.words[i / 4] = __byte_perm(saturating_pair<F>(scaled[i], scaled[i + 1]),
                                      saturating_pair<F>(scaled[i + 2], scaled[i + 3]), 0x5410);
   }
+  return codes;
+}
+
+/// The same for a weight, whose values start in column `first` of a line of thresholds.
+template <class F, int N>
+OTTAVA_DEVICE Pack<uint8_t, N> dithered_codes(const float (&scaled)[N], Dither::Line line,
+                                              uint32_t first) {
+  Pack<uint8_t, N> codes{};
+#pragma unroll
+  for (int i = 0; i < N; ++i) codes.fill(i, dithered_code<F>(scaled[i], line.lift(first + i)));
   return codes;
 }
 

@@ -1,7 +1,7 @@
-// PackedParameter for the usual weight, in half the instructions and with the same bits.
+// PackedParameter for the usual weight, in fewer instructions and with the same bits.
 //
 // It holds E4M3 without padding, and each run lies in one row of one block. An element travels in
-// the top half of a word, as its code and then its remainder plus 128: a number that counts steps.
+// the top half of a word, as its code and then its remainder.
 #pragma once
 
 #include <optional>
@@ -18,7 +18,7 @@ class RegularPacked {
   static constexpr bool kSkipsRehearsals = kPass == optim::PackedPass::kMeasure;
 
   static std::optional<RegularPacked> of(const optim::PackedParameter& parameter) {
-    const auto& [operand, remainder] = parameter.weight;
+    const auto& [operand, remainder, dither] = parameter.weight;
     const int down = shift_of(operand.block.rows);
     const int across = shift_of(operand.block.cols);
     if (parameter.pass != kPass || operand.format != Format::kE4M3 || down < 0 ||
@@ -32,7 +32,8 @@ class RegularPacked {
     result.remainders_ = remainder;
     result.exponents_ = parameter.exponents;
     result.scales_ = operand.scales;
-    result.cols_ = operand.block.is_whole() ? 0 : static_cast<uint32_t>(operand.codes.cols);
+    result.dither_ = dither;
+    result.cols_ = static_cast<uint32_t>(operand.codes.cols);
     result.down_ = smaller(down, 31);
     result.across_ = smaller(across, 31);
     return result;
@@ -53,10 +54,10 @@ class RegularPacked {
         kSkipsRehearsals ? scales_.load(place.row, place.col) : Exponents{*word(place)}.old_scale();
 #pragma unroll
     for (int i = 0; i < kRunLength; ++i) {
-      const uint32_t both = __byte_perm(remainders.words[i / 4] ^ kTopBits, codes.words[i / 4],
-                                        0x4000 + i % 4 * 0x1100);
-      uint32_t steps = both - 128 * kStep;
-      if (has_bits(steps, 0x1FF * kStep, Codec::kHole * kStep)) steps += kStep;
+      const uint32_t both =
+          __byte_perm(remainders.words[i / 4], codes.words[i / 4], 0x4000 + i % 4 * 0x1100);
+      const uint32_t lift = place.lift(i);
+      const uint32_t steps = ((both & kCode) | ((both + lift) & ~kCode)) - lift;
       // The sign stays in its place, and the rest becomes a position among the codes.
       const float value = E4M3::magnitude_at(static_cast<int32_t>(steps) >> 4 & 0x87FFF000U);
       // Only the NaN code's 480 overflows here, and zero times infinity is NaN.
@@ -83,7 +84,7 @@ class RegularPacked {
       if (place.starts_block && exponents.differ()) {
         scales_.store(place.row, place.col, exponents.new_scale());
       }
-      encode(extent, values.values, exponents.multiplier(), noises.values);
+      encode(extent, place, values.values, exponents.multiplier(), noises.values);
     }
   }
 
@@ -108,12 +109,20 @@ class RegularPacked {
   using Exponents = optim::Exponents;
 
   static constexpr uint32_t kStep = 1U << 16;
+  static constexpr uint32_t kCode = 0xFF000000U;
   static constexpr uint32_t kTopBits = 0x80808080U;
 
   struct Place {
     uint32_t row;  ///< of the run's block
     uint32_t col;
     bool starts_block;
+    Dither::Line line;
+    uint32_t first;  ///< the column of the run's first element
+
+    /// In the place of a remainder.
+    [[nodiscard]] OTTAVA_DEVICE uint32_t lift(int lane) const {
+      return (line.lift(first + lane) >> 24) * kStep;
+    }
   };
 
   OTTAVA_DEVICE static Bytes read(const uint8_t* bytes, optim::Extent extent) {
@@ -127,11 +136,11 @@ class RegularPacked {
 
   [[nodiscard]] OTTAVA_DEVICE Place place_of(optim::Extent extent) const {
     const auto first = static_cast<uint32_t>(extent.first);
-    if (cols_ == 0) return {0, 0, first == 0};
     const uint32_t row = first / cols_;
     const uint32_t col = first % cols_;
     return {row >> down_, col >> across_,
-            row >> down_ << down_ == row && col >> across_ << across_ == col};
+            row >> down_ << down_ == row && col >> across_ << across_ == col, dither_.line(row),
+            col};
   }
 
   [[nodiscard]] OTTAVA_DEVICE uint32_t* word(Place place) const {
@@ -139,20 +148,22 @@ class RegularPacked {
     return exponents_ + (place.row * static_cast<uint32_t>(scales_.cols) + place.col);
   }
 
-  OTTAVA_DEVICE void encode(optim::Extent extent, const float (&values)[kRunLength],
-                            float multiplier, const uint32_t (&noises)[kRunLength]) const {
+  OTTAVA_DEVICE void encode(optim::Extent extent, const Place& place,
+                            const float (&values)[kRunLength], float multiplier,
+                            const uint32_t (&noises)[kRunLength]) const {
     uint32_t both[kRunLength];
     float poison = 0.0F;
 #pragma unroll
     for (int i = 0; i < kRunLength; ++i) {
       const uint32_t noisy = Codec::noisy_position(values[i], multiplier, noises[i]);
-      both[i] = (noisy << 4) + 128 * kStep;
+      const uint32_t steps = noisy << 4;
+      both[i] = ((steps + place.lift(i)) & kCode) | (steps & ~kCode);
       poison = fmaf(values[i], 0.0F, poison);
     }
     if (poison != 0.0F) {
 #pragma unroll
       for (int i = 0; i < kRunLength; ++i) {
-        if (!is_finite(values[i])) both[i] = (E4M3::non_finite_code(0) << 24) + 128 * kStep;
+        if (!is_finite(values[i])) both[i] = E4M3::non_finite_code(0) << 24;
       }
     }
     Bytes codes;
@@ -164,7 +175,7 @@ class RegularPacked {
       const uint32_t signs = top_bytes(bits_of(values[i]), bits_of(values[i + 1]),
                                        bits_of(values[i + 2]), bits_of(values[i + 3]));
       codes.words[i / 4] = __byte_perm(low, high, 0x7632) | (signs & kTopBits);
-      remainders.words[i / 4] = __byte_perm(low, high, 0x5410) ^ kTopBits;
+      remainders.words[i / 4] = __byte_perm(low, high, 0x5410);
     }
     assume_global(codes_);
     assume_global(remainders_);
@@ -176,8 +187,9 @@ class RegularPacked {
   uint8_t* remainders_ = nullptr;
   uint32_t* exponents_ = nullptr;
   Matrix scales_;
-  uint32_t cols_ = 0;  ///< zero under one scale, which needs no division to find it
-  int down_ = 0;       ///< the blocks' sides as shifts
+  Dither dither_;
+  uint32_t cols_ = 0;
+  int down_ = 0;  ///< the blocks' sides as shifts
   int across_ = 0;
 };
 

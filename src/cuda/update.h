@@ -4,6 +4,7 @@
 #include "cuda/lanes.h"
 #include "cuda/tensor_list.h"
 #include "ottava/optim/jobs.h"
+#include "ottava/packed_parameter.h"
 
 namespace ottava::cuda {
 
@@ -11,9 +12,12 @@ inline constexpr int kUpdateThreads = kRunThreads;
 inline constexpr int64_t kUpdateTile = kUpdateThreads * kRunLength;
 
 /// The most blocks on a multiprocessor that leave a thread enough registers not to spill.
-template <class S>
+template <class S, class Parameter>
 inline constexpr int kUpdateBlocks =
-    std::is_same_v<S, optim::HiF8States> || !optim::kHasCodecs<S> ? 3 : 4;
+    std::is_same_v<S, optim::HiF8States> || !optim::kHasCodecs<S> ||
+            std::is_same_v<Parameter, optim::PackedParameter>
+        ? 3
+        : 4;
 
 template <class Parameter>
 using UpdateList = TensorList<optim::Update<Parameter>>;
@@ -62,7 +66,7 @@ OTTAVA_DEVICE void update_tile(const optim::Update<Parameter>& each, optim::Coef
 }
 
 template <class S, bool kRegular, class Parameter>
-__global__ void __launch_bounds__(kUpdateThreads, kUpdateBlocks<S>)
+__global__ void __launch_bounds__(kUpdateThreads, kUpdateBlocks<S, Parameter>)
     update_kernel(const UpdateList<Parameter> list, const optim::Coefficients* coefficients,
                   const optim::Verdict* verdict) {
   if (verdict->skip != 0.0F) return;

@@ -1,4 +1,4 @@
-// The operator behind cached weights.
+// The operators that keep a weight's cast: its cached forms, and the choice of its dither.
 #include <torch/csrc/stable/ops.h>
 
 #include "ottava/cache.h"
@@ -22,7 +22,8 @@ T* record(const TorchContext& context, const Tensor& tensor, const char* name) {
 Tensor refresh_op(Tensor values, const Tensor& clock, const Tensor& ledger, const Tensor& form,
                   const std::string& text, bool transposed) {
   const TorchContext context(values);
-  const CastSpec spec = parse_cast(text);
+  const CastSpec spec =
+      transposed ? parse_weight_cast(text).of_transpose() : parse_weight_cast(text);
   const Matrix matrix = rows_view(context, values, "the weight");
   const Matrix input = transposed ? matrix.t() : matrix;
   const Quantized out = buffer_view(context, form, input.rows, input.cols, spec, "the form");
@@ -34,16 +35,23 @@ Tensor refresh_op(Tensor values, const Tensor& clock, const Tensor& ledger, cons
   return current;
 }
 
+bool is_coarse_op(Tensor sample) {
+  require(sample.is_cpu(), "the sample must be on the host");
+  return is_coarse(rows_view(TorchContext(sample), sample, "the sample"));
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(ottava, library) {
   library.def(
       "refresh_form(Tensor values, Tensor clock, Tensor ledger, Tensor form, str cast, "
       "bool transposed) -> Tensor");
+  library.def("is_coarse(Tensor sample) -> bool");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(ottava, CompositeExplicitAutograd, library) {
   library.impl("refresh_form", TORCH_BOX(&refresh_op));
+  library.impl("is_coarse", TORCH_BOX(&is_coarse_op));
 }
 
 }  // namespace ottava::binding

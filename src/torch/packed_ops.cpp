@@ -1,6 +1,7 @@
 // The operators behind packed weights. Leading axes are rows.
 #include <torch/csrc/stable/ops.h>
 
+#include <algorithm>
 #include <sstream>
 
 #include "optim_views.h"
@@ -14,18 +15,22 @@ namespace {
 // `codes` is an operand buffer. An empty `remainder` stands for zeros.
 Packed packed_view(const TorchContext& context, const Tensor& codes, const Tensor& remainder,
                    int64_t rows, int64_t cols, const CastSpec& spec) {
-  Packed view{buffer_view(context, codes, rows, cols, spec, "the codes")};
+  Packed view{buffer_view(context, codes, rows, cols, spec, "the codes"), nullptr, spec.dither};
   if (remainder.numel() == 0) return view;
   view.remainder = static_cast<uint8_t*>(
       flat_data(context, remainder, DType::kByte, view.count(), "the remainder"));
   return view;
 }
 
+const uint32_t* key_view(const TorchContext& context, const OptionalTensor& key) {
+  return key ? typed_data<uint32_t>(context, *key, ScalarType::Int, "the key") : nullptr;
+}
+
 // Returns the codes, as an operand buffer, and the remainder.
 std::tuple<Tensor, Tensor> pack_op(Tensor values, const std::string& text,
                                    const OptionalTensor& key) {
   const TorchContext context(values);
-  const CastSpec spec = parse_cast(text);
+  const CastSpec spec = parse_weight_cast(text);
   rows_view(context, values, "the weight");  // refuses what could not be copied
   values = torch::stable::contiguous(values);
   const Matrix matrix = rows_view(context, values, "the weight");
@@ -34,17 +39,19 @@ std::tuple<Tensor, Tensor> pack_op(Tensor values, const std::string& text,
   const Tensor remainder = context.empty({values.numel()}, DType::kByte);
   pack(context, {matrix.data, matrix.dtype},
        packed_view(context, codes, remainder, matrix.rows, matrix.cols, spec),
-       key ? typed_data<uint32_t>(context, *key, ScalarType::Int, "the key") : nullptr);
+       key_view(context, key));
   return {codes, remainder};
 }
 
+// Returns `count` elements of the flattened weight, from `first` on.
 Tensor unpack_op(const Tensor& codes, const Tensor& remainder, int64_t rows, int64_t cols,
-                 const std::string& text, ScalarType type) {
+                 const std::string& text, int64_t first, int64_t count, ScalarType type,
+                 const OptionalTensor& key) {
   const TorchContext context(codes);
-  const Packed input = packed_view(context, codes, remainder, rows, cols, parse_cast(text));
+  const Packed input = packed_view(context, codes, remainder, rows, cols, parse_weight_cast(text));
   const DType dtype = float_dtype(type, "dtype");
-  Tensor values = context.empty({rows, cols}, dtype);
-  unpack(context, input, {values.data_ptr(), dtype});
+  Tensor values = context.empty({std::clamp<int64_t>(count, 0, input.count())}, dtype);
+  unpack(context, input, {values.data_ptr(), dtype}, {first, count, key_view(context, key)});
   return values;
 }
 
@@ -52,7 +59,7 @@ Tensor unpack_op(const Tensor& codes, const Tensor& remainder, int64_t rows, int
 Tensor transpose_op(const Tensor& codes, const Tensor& remainder, int64_t rows, int64_t cols,
                     const std::string& text) {
   const TorchContext context(codes);
-  const CastSpec spec = parse_cast(text);
+  const CastSpec spec = parse_weight_cast(text);
   const Packed input = packed_view(context, codes, remainder, rows, cols, spec);
   // NOLINTBEGIN(readability-suspicious-call-argument)
   Tensor buffer = context.empty({operand_bytes(cols, rows, spec)}, DType::kByte);
@@ -84,7 +91,7 @@ void update_op(const Tensors& codes, const Tensors& remainders, const std::vecto
   for (size_t i = 0; i < slots.size(); ++i) {
     std::string text;
     words >> text;
-    if (i == 0 || text != parsed) spec = parse_cast(text);
+    if (i == 0 || text != parsed) spec = parse_weight_cast(text);
     parsed = std::move(text);
     updates.push_back(
         {packed_view(context, codes[i], remainders[i], sides[2 * i], sides[2 * i + 1], spec),
@@ -99,7 +106,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(ottava, library) {
   library.def("pack_weight(Tensor values, str cast, Tensor? key) -> (Tensor, Tensor)");
   library.def(
       "unpack_weight(Tensor codes, Tensor remainder, int rows, int cols, str cast, "
-      "ScalarType dtype) -> Tensor");
+      "int first, int count, ScalarType dtype, Tensor? key) -> Tensor");
   library.def(
       "transpose_weight(Tensor codes, Tensor remainder, int rows, int cols, str cast) -> Tensor");
   library.def(

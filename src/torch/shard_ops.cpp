@@ -17,7 +17,7 @@ Shard shard_view(const TorchContext& context, Tensor& values, int64_t first_row,
 void propose(const Tensor& scales, Tensor values, int64_t first_row, int64_t first_col,
              const std::string& text, const OptionalTensor& skip) {
   const TorchContext context(values);
-  const CastSpec spec = parse_cast(text);
+  const CastSpec spec = parse_weight_cast(text);
   require(spec.scaling.rule != ScaleRule::kGiven, "a shard's scales follow a rule");
   propose_scales(context, shard_view(context, values, first_row, first_col, skip), spec,
                  matrix_view(context, scales, "the scales"));
@@ -26,8 +26,9 @@ void propose(const Tensor& scales, Tensor values, int64_t first_row, int64_t fir
 void encode(const Tensor& codes, const Tensor& scales, Tensor values, int64_t first_row,
             int64_t first_col, const std::string& text, const OptionalTensor& skip) {
   const TorchContext context(values);
-  cast_shard(context, shard_view(context, values, first_row, first_col, skip), parse_cast(text),
-             matrix_view(context, scales, "the scales"), matrix_view(context, codes, "the codes"));
+  cast_shard(context, shard_view(context, values, first_row, first_col, skip),
+             parse_weight_cast(text), matrix_view(context, scales, "the scales"),
+             matrix_view(context, codes, "the codes"));
 }
 
 }  // namespace

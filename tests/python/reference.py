@@ -1,5 +1,7 @@
 """The arithmetic again, in NumPy and float64, sharing no code with the product."""
 
+import io
+
 import ml_dtypes
 import numpy as np
 import torch
@@ -44,11 +46,45 @@ def round_to(values, format):
     return np.sign(values) * _HIF8_GRID[np.searchsorted(midpoints, np.abs(values), side="right")]
 
 
+def thresholds(shape, width, origin=(0, 0)):
+    """How far along its gap each element of a weight must lie to be rounded up."""
+    row, col = (
+        np.uint32(0x2545F491) + 2 * np.arange(first, first + size, dtype=np.uint32)
+        for first, size in zip(origin, shape, strict=True)
+    )
+    x = row[:, None] * col
+    uniform = (x * (x * np.uint32(0x85EBCA6A) + np.uint32(0x9E3779B9))) / 2**32
+    return 0.5 + (0.5 - uniform) * width
+
+
+def magnitudes(format):
+    if format == "hif8":
+        return _HIF8_GRID
+    values = np.arange(128, dtype=np.uint8).view(ML_DTYPES[format]).astype(np.float64)
+    return values[np.isfinite(values)]
+
+
+def round_at(values, format, threshold):
+    """As round_to, under a dither."""
+    grid = magnitudes(format)
+    size = np.minimum(np.abs(values), grid[-1]).astype(np.float64)
+    below = np.minimum(np.searchsorted(grid, size, side="right"), len(grid) - 1) - 1
+    if format == "hif8":  # whose thresholds count from the neighbour towards minus infinity
+        threshold = np.where(values < 0, 1 - threshold, threshold)
+    up = (size - grid[below]) / np.diff(grid)[below] >= threshold
+    return np.sign(values) * grid[below + up]
+
+
+def weight_dither(weight):
+    """The width of the dither of a plain weight that was not born in FP8."""
+    return 0 if weight.dtype == torch.bfloat16 else 1 / 4
+
+
 def as_array(tensor):
     return tensor.detach().cpu().double().numpy()
 
 
-def quantize(tensor, format="e4m3", block=None, rule="amax", gradient=False):
+def quantize(tensor, format="e4m3", block=None, rule="amax", gradient=False, dither=0):
     """The dequantised matrix and its scales. A number as the rule is the scale."""
     x = as_array(tensor)
     height, width = (n if b == -1 else b for b, n in zip(block or (-1, -1), x.shape, strict=True))
@@ -66,7 +102,10 @@ def quantize(tensor, format="e4m3", block=None, rule="amax", gradient=False):
             scales = np.full_like(amax, rule)
     scales = np.clip(scales, 2.0**-126, 2.0**126).astype(np.float32)
     spread = scales.repeat(height, 0).repeat(width, 1)[: x.shape[0], : x.shape[1]]
-    return round_to(x.astype(np.float32) * (1 / spread), format) * spread, scales
+    scaled = x.astype(np.float32) * (1 / spread)
+    if dither:
+        return round_at(scaled, format, thresholds(x.shape, dither)) * spread, scales
+    return round_to(scaled, format) * spread, scales
 
 
 def layer(x, w, bias, dy, casts):
@@ -75,7 +114,8 @@ def layer(x, w, bias, dy, casts):
     def operand(matrix, role):
         if casts[role] is None:
             return as_array(matrix)
-        return quantize(matrix, *casts[role], gradient=role == 2)[0]
+        dither = weight_dither(matrix) if role == 1 else 0
+        return quantize(matrix, *casts[role], gradient=role == 2, dither=dither)[0]
 
     x, dy = x.reshape(-1, x.shape[-1]), dy.reshape(-1, dy.shape[-1])
     y = operand(x, 0) @ operand(w, 1).T + (0 if bias is None else as_array(bias))
@@ -90,6 +130,12 @@ def error(actual, expected):
     return np.linalg.norm(actual.reshape(expected.shape) - expected) / np.linalg.norm(expected)
 
 
+def share(actual, expected):
+    """How much of `expected` is in `actual`."""
+    actual, expected = as_array(actual), as_array(expected)
+    return np.vdot(actual, expected) / np.vdot(expected, expected)
+
+
 def product_tolerance(dtype, device):
     """fp32 accumulation and one rounding; FP8 tensor cores keep about 14 bits as they add."""
     rounding = 1e-6 if dtype == torch.float32 else torch.finfo(dtype).eps / 2
@@ -101,6 +147,13 @@ def passes(module, x, dy):
     x = x.detach().requires_grad_()
     y = module(x)
     return (y.detach(), *torch.autograd.grad(y, (x, *module.parameters()), dy))
+
+
+def is_saved_as_plain_tensors(state):
+    """Whether it loads where no class of ottava's is known."""
+    file = io.BytesIO()
+    torch.save(state, file)
+    return b"ottava" not in file.getvalue()
 
 
 def assert_identical(actual, expected):

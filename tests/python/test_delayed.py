@@ -101,10 +101,10 @@ def test_values_unlike_the_history_have_the_usual_error(kind, sizes, device):
         assert reference.error(module(x), y) < tolerance
     with ottava.check(module):
         found = reference.passes(module, x, dy)
-    assert (
-        max(map(reference.error, found, (y, *torch.autograd.grad(y, wide, dy.double()))))
-        < tolerance
-    )
+    wanted = y, *torch.autograd.grad(y, wide, dy.double())
+    usual = reference.passes(ottava.convert(module, "tensorwise"), x, dy)
+    for ours, theirs, truth in zip(found, usual, wanted, strict=True):
+        assert reference.error(ours, truth) < 1.15 * reference.error(theirs, truth)
 
 
 def test_a_nan_does_not_hide_that_other_values_saturate(device):

@@ -18,6 +18,7 @@ struct HiF8 {
   static constexpr float kLargest = 32768.0F;
   static constexpr float kValueTarget = 15.0F;      // the top of the 3-bit mantissa range
   static constexpr float kGradientTarget = 224.0F;  // the top of the 2-bit one
+  static constexpr uint32_t kLowestBinade = power_of_two_bits(-22);
 
   /// How many of fp32's mantissa bits are dropped at an exponent of this absolute value, up to
   /// 31: 20, and one more from 4, from 8 and from 16.
@@ -27,7 +28,7 @@ struct HiF8 {
 
   /// The code nearest to a magnitude within range, ties away from zero.
   OTTAVA_INLINE static uint32_t encode_magnitude(float magnitude) {
-    const uint32_t bits = larger(bits_of(magnitude), power_of_two_bits(-22));
+    const uint32_t bits = larger(bits_of(magnitude), uint32_t{kLowestBinade});
     const uint32_t step = dropped_bits(absolute(static_cast<int32_t>(bits >> 23) - 127));
     // Half a step up; what is left below a step is cut off further down.
     const uint32_t rounded = bits + ((1U << step) >> 1);
@@ -43,6 +44,19 @@ struct HiF8 {
     const uint32_t normal = if_negative(distance - 2, (low + 8) | (negative >> 1), wide);
     const uint32_t code = if_negative(exponent + 15, exponent + 23, normal);
     return if_negative(static_cast<int32_t>(bits_of(magnitude) - power_of_two_bits(-23)), 0, code);
+  }
+
+  /// The value at or under a magnitude within range, once that is raised by `lift` / 2^32 of a gap.
+  OTTAVA_INLINE static float round_down(float magnitude, uint32_t lift) {
+    // Moved into the lowest binade, the gap under it is a step of fp32's bit pattern too.
+    const float base = float_of(bits_of(magnitude) < kLowestBinade ? kLowestBinade : 0);
+    const uint32_t bits = bits_of(magnitude + base);
+    const uint32_t dropped = dropped_bits(absolute(static_cast<int32_t>(bits >> 23) - 127));
+    return float_of((bits + (lift >> (32 - dropped))) >> dropped << dropped) - base;
+  }
+
+  OTTAVA_INLINE static uint32_t encode_magnitude(float magnitude, uint32_t lift) {
+    return encode_magnitude(round_down(magnitude, lift));
   }
 
   OTTAVA_INLINE static uint32_t non_finite_code(uint32_t magnitude) {

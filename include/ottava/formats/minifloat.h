@@ -21,6 +21,11 @@ struct MiniFloat {
     return steps + ((binade - power_of_two_bits(kMinExponent)) >> kDroppedBits);
   }
 
+  /// The code at or under a magnitude within range, once that is raised by `lift` / 2^32 of a gap.
+  OTTAVA_INLINE static uint32_t encode_magnitude(float magnitude, uint32_t lift) {
+    return (position_of(magnitude) + (lift >> (32 - kDroppedBits))) >> kDroppedBits;
+  }
+
   /// The value of a finite code without its sign.
   OTTAVA_INLINE static float decode_magnitude(uint32_t code) {
     const float normal = float_of((code << kDroppedBits) + power_of_two_bits(kMinExponent - 1));

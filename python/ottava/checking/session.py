@@ -127,11 +127,13 @@ class Check:
 
 def _show_weight(store: Store, audit: int, index: int) -> None:
     """Casts a cached or packed weight again, so that the audit knows what its codes lose."""
-    values, cast = store.exact(), store.layout.cast
-    ops.audit_attach(audit, index)
-    ops.quantize(
-        values, _as_packed(cast) if store.mode == "packed" else cast, False, True, True, None, None
+    layout = store.layout
+    cast = layout.dither.added_to(
+        _as_packed(layout.cast) if store.mode == "packed" else layout.cast
     )
+    values = store.exact()
+    ops.audit_attach(audit, index)
+    ops.cast_operand(values, f"none {cast} none", 1, None, True, True, False, None, None)
 
 
 @cache  # torch 2.11 leaks the string that an operator returns for each new Cast

@@ -62,7 +62,7 @@ def _replicated(layer: Linear, input: DTensor, weight: DTensor) -> DTensor:
 
 
 def _linear(layer: Linear, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
-    return linear(x, w, bias, layer.recipe, layer.state_on(x.device))
+    return linear(x, w, bias, layer.running_recipe, layer.state_on(x.device))
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -83,7 +83,7 @@ def _scatter_output(layer: Linear, input: DTensor, weight: DTensor, axis: int) -
 
 
 def _plan(layer: Linear, x: Tensor, mesh: DeviceMesh, tokens: list[int], axis: int) -> Plan:
-    recipe, state = layer.recipe.on(x.device), layer.state_on(x.device)
+    recipe, state = layer.running_recipe.on(x.device), layer.state_on(x.device)
     return Plan(recipe, state, mesh.get_group(), tuple(tokens), axis, output_dtype(x))
 
 

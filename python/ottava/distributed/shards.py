@@ -18,6 +18,7 @@ from ottava._shapes import matrix_shape
 from ottava.distributed.collectives import take_largest
 from ottava.recipe import POWER_OF_TWO_RULES, Block, Cast, as_block, block_grid, cast_text
 from ottava.weights.cached import Cached, Reuse
+from ottava.weights.dither import Dither
 
 
 def form_of(cast: Cast, transposed: bool) -> Block:
@@ -110,11 +111,12 @@ class Shard:
         for form, scales in self._by_form(self.proposals).items():
             ops.propose_scales(scales, values, *self._placement(form), skip)
 
-    def adopt(self, agreed: Tensor, values: Tensor, skip: Tensor) -> None:
+    def adopt(self, agreed: Tensor, values: Tensor, skip: Tensor, dither: Dither) -> None:
         self.scales = self._by_form(agreed)
         for form, scales in self.scales.items():
             codes = self.codes[form][: len(values)].flatten(0, -2)
-            ops.cast_shard(codes, scales, values, *self._placement(form), skip)
+            row, col, cast = self._placement(form)
+            ops.cast_shard(codes, scales, values, row, col, dither.added_to(cast), skip)
 
     def _placement(self, form: Block) -> tuple[int, int, str]:
         assert self.split.corner is not None
@@ -161,10 +163,10 @@ def _agree(
     changed, *agreed = table.split(list(map(len, parts)))
 
     skips, stamps = (changed == 0).int().split(1), clocks.split(1)
-    for shard, local, scales, skip, stamp in zip(
-        shards, values, agreed, skips, stamps, strict=True
+    for (shard, store, local), scales, skip, stamp in zip(
+        batch, agreed, skips, stamps, strict=True
     ):
-        shard.adopt(scales, local, skip)
+        shard.adopt(scales, local, skip, store.layout.dither)
         shard.stamp = stamp
     torch._foreach_add_([shard.casts for shard in shards], (changed != 0).long().split(1))
     ready = _stream(table.device).record_event()

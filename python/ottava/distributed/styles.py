@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement, parallel
+from torch.distributed.tensor import DTensor, Placement, Shard, parallel
 
 from ottava._dtensor import with_local_part
 from ottava.linear import Linear
@@ -49,26 +49,40 @@ class RowwiseParallel(parallel.RowwiseParallel):
 
 
 def _keeping_mode(split: Callable[..., nn.Module]) -> Callable[..., nn.Module]:
-    """Makes a style split the values of a cached or packed weight, and hold its part likewise."""
+    """Makes a style split a weight's values, and hold and round its part as the whole was."""
 
     @wraps(split)
     def apply(style: object, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         held = module._parameters.get("weight")
-        if not isinstance(held, Float8Weight):
-            return split(style, module, device_mesh)
-        module.weight = nn.Parameter(held.export(), held.requires_grad)
+        if isinstance(held, Float8Weight):
+            module.weight = nn.Parameter(held.export(), held.requires_grad)
         try:
             split(style, module, device_mesh)
         except BaseException:
-            module.weight = held
+            if isinstance(held, Float8Weight):
+                module.weight = held
             raise
-        shard = module.weight
-        assert isinstance(shard, DTensor)
-        local = held.holding(shard._local_tensor.detach().to(held.dtype))
-        module.weight = nn.Parameter(with_local_part(shard, local), held.requires_grad)
+        shard = module._parameters.get("weight")
+        if isinstance(module, Linear) and isinstance(shard, DTensor):
+            module.set_dither(module._dither._replace(origin=_origin(shard)))
+        if isinstance(held, Float8Weight) and isinstance(shard, DTensor):
+            layout = held.store.layout
+            dither = layout.dither._replace(origin=_origin(shard))
+            local = held.holding(shard._local_tensor.detach(), held.dtype, dither)
+            module.weight = nn.Parameter(with_local_part(shard, local), held.requires_grad)
         return module
 
     return apply
+
+
+def _origin(weight: DTensor) -> tuple[int, int]:
+    """Where this rank's shard starts in a matrix on a one-dimensional mesh."""
+    mesh, origin = weight.device_mesh, [0, 0]
+    if isinstance(placement := weight.placements[0], Shard) and weight.ndim == 2:
+        origin[placement.dim] = (
+            -(-weight.shape[placement.dim] // mesh.size()) * mesh.get_local_rank()
+        )
+    return origin[0], origin[1]
 
 
 # These scatter a weight in a list of lists, where the dispatcher looks for no subclass: the sender

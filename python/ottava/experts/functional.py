@@ -91,9 +91,9 @@ def grouped_linear(layer: Float8Layer, slot: int, input: Tensor, groups: Groups)
     tensors = input, weight, groups.offsets, layer.state_on(input.device)
     how = layer.is_transposed, groups.single_launch, slot
     if is_exporting():
-        output: Tensor = ops.grouped_linear(*tensors, layer.recipe.text, *how)
+        output: Tensor = ops.grouped_linear(*tensors, layer.running_recipe.text, *how)
         return output
-    return _grouped_linear(tensors, layer.recipe, how)
+    return _grouped_linear(tensors, layer.running_recipe, how)
 
 
 def _grouped_linear(

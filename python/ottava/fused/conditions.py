@@ -61,7 +61,7 @@ def layers_obstacle(layers: Sequence[Any]) -> str | None:
             return "a layer of its group holds another library's weight"
         if is_watched(layer):
             return "a layer of its group has a hook, or a forward of its own"
-        if layer.recipe.text != layers[0].recipe.text:
+        if layer.running_recipe.text != layers[0].running_recipe.text:
             return "the layers of its group differ in recipe"
     return None
 

@@ -195,7 +195,7 @@ def run_layers(
     the last one's output is returned.
     """
     x, normalized = (input.output, input) if isinstance(input, Normalized) else (input, None)
-    recipe = layers[0].recipe
+    recipe = layers[0].running_recipe
     text = resolved_text(recipe.text, x.device)
     tensors = [
         *(layer.weight for layer in layers),

@@ -11,11 +11,11 @@ from torch._compile import _disable_dynamo  # unlike torch.compiler.disable, it 
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from ottava._dtensor import local_part
+from ottava._interrupts import Uninterrupted
 from ottava._ops import ops
 from ottava.optim import checkpoint, hooks, live, loss_scale, options, state
 from ottava.optim.batch import Batch
 from ottava.optim.gradient import ScaledGradient
-from ottava.optim.interrupts import run_whole
 from ottava.optim.keeper import StateKeeper, check_dtype
 from ottava.optim.options import Group
 from ottava.optim.skips import SkipCounter
@@ -153,7 +153,8 @@ class AdamW(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        run_whole(self._step)
+        with Uninterrupted():
+            self._step()
         return loss
 
     @torch.no_grad()
@@ -191,10 +192,9 @@ class AdamW(Optimizer):
         for batch in batches:
             if isinstance(scale, Tensor):
                 batch.unscale(scale)
-            if (
-                _listens(batch.members.group) and not batch.members.scaled
-            ):  # no hook saw these gradients
-                self._listen(batch.members.group)
+            members = batch.members
+            if _listens(members.group) and not members.scaled:  # no hook saw these gradients
+                self._listen(members.group)
         self._skips.report(with_scaler=overflow is not None)
 
     @_disable_dynamo

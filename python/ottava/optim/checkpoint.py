@@ -110,7 +110,8 @@ def read_states(saved: Mapping[str, Any], groups: list[Group]) -> SavedStates:
             raise ValueError(f"the state of parameter {index} is a {type(held).__name__}")
     count = count_states(saved)
     if saved.get("state_count", count) != count:
-        raise ValueError(f"it was saved with {saved['state_count']} states, and has {count}")
+        hint = "" if count else "; as the target of dcp.load, an optimizer needs capturable=True"
+        raise ValueError(f"it was saved with {saved['state_count']} states, and has {count}{hint}")
     read = SavedStates({}, {}, copy.deepcopy(states))
     parameters = (parameter for group in groups for parameter in group["params"])
     for parameter, held in zip(parameters, found, strict=True):

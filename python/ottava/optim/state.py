@@ -22,9 +22,8 @@ from ottava._ops import ops
 from ottava.optim.options import STATES
 from ottava.optim.pinned import pinned_zeros
 
-VERSION = (
-    2  # of a state dict. Version 1 has no master weights, which then start from the parameters
-)
+# Of a state dict. Version 1 has no master weights, which then start from the parameters.
+VERSION = 2
 _LAYOUT_VERSION = 1  # of the bytes in `moments`
 
 # Norm weights and biases are a thousandth of a model. A flat buffer of parameters is a vector too.

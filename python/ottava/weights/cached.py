@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
+from torch.utils._python_dispatch import _disable_current_modes
 from typing_extensions import Self
 
 from ottava._meta import register_fake
 from ottava._ops import ops
-from ottava.weights.store import Layout, Operand, Store, is_traced
+from ottava.weights.store import Layout, Operand, Store, is_traced, runs_once
 
 _refresh = ops.refresh_form.default
 
@@ -73,7 +73,7 @@ class Cached(Store):
     @property
     def clock(self) -> Tensor:
         """One int64 that every write raises. It is negative while the values are on loan."""
-        if self.on_loan and not self.is_lent() and _runs_once(self.device):
+        if self.on_loan and not self.is_lent() and runs_once(self.device):
             self.on_loan = False
             self._clock.add_(1).bitwise_and_(~_LOAN)  # no worse if two threads do it
         return self._clock
@@ -83,20 +83,23 @@ class Cached(Store):
     form_t = property(lambda self: self._slot(True)[0])
     ledger_t = property(lambda self: self._slot(True)[1])
 
-    def read(self, dtype: torch.dtype) -> Tensor:
-        return self.values
-
     def exact(self) -> Tensor:
         return self.values
 
     @classmethod
-    def commit(cls, written: Sequence[tuple[Self, Tensor]], arithmetic: bool) -> None:
-        if not is_traced(written[0][1]):
-            torch._foreach_add_([store._clock for store, _ in written], 1)
-            return
-        for store, _ in written:
-            store._clock.copy_(store._clock + 1)  # the one write that a functional graph may end in
-            store._written_in_graph = True
+    def open(cls, stores: Sequence[Self]) -> list[Tensor]:
+        """The clocks advance first, so that no interruption can leave a form stale."""
+        if is_traced(stores[0].values):
+            for store in stores:
+                store._clock.copy_(store._clock + 1)  # a functional graph may end in no other write
+                store._written_in_graph = True
+        else:
+            torch._foreach_add_([store._clock for store in stores], 1)
+        return [store.values for store in stores]
+
+    def set_width(self, wide: bool) -> None:
+        self.open([self])
+        super().set_width(wide)
 
     def export(self) -> Tensor:
         self.lend()
@@ -111,7 +114,7 @@ class Cached(Store):
     def operand(self, transposed: bool) -> Operand:
         # Products on the earlier values may be scheduled later, so their form must survive.
         form, ledger = self._blank(transposed) if self._written_in_graph else self._slot(transposed)
-        return form, _refresh(self.values, self.clock, ledger, form, self.layout.cast, transposed)
+        return form, _refresh(self.values, self.clock, ledger, form, self.layout.text, transposed)
 
     def copied(self, move: Callable[[Tensor], Tensor]) -> Self:
         values = move(self.values)
@@ -142,12 +145,6 @@ class Cached(Store):
         storage = self.values.untyped_storage()
         references = torch._C._storage_Use_Count(storage._cdata)
         return references > _OWN_REFERENCES or (storage.is_shared() and self.values.is_cpu)
-
-
-def _runs_once(device: torch.device) -> bool:
-    """Whether an operation now is neither traced nor captured for replay."""
-    capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-    return not capturing and _get_current_dispatch_mode() is None
 
 
 def _outside_modes(like: Tensor) -> AbstractContextManager[object]:

@@ -1,32 +1,38 @@
-"""State dicts hold ordinary tensors, and loading one keeps each weight's mode."""
+"""State dicts hold every bit of a weight, and loading one keeps each weight's mode."""
 
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ottava._dtensor import with_local_part
+from ottava.weights import chain
 from ottava.weights.packed import Packed
+from ottava.weights.state_values import StateValues
 from ottava.weights.store import Store
-from ottava.weights.tensor import Float8Weight, wrap
+from ottava.weights.tensor import Float8Weight
 
-_snapshots: weakref.WeakKeyDictionary[Store, Callable[[], Tensor | None]] = (
-    weakref.WeakKeyDictionary()
-)
+# For a store that `assign=True` has replaced: which memory it was given, and its successor.
+_successors: weakref.WeakKeyDictionary[Store, tuple[Any, Store]] = weakref.WeakKeyDictionary()
 
 
 def after_save(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    chain.end()  # a resumed run could not go on with it
     for name, parameter in module._parameters.items():
         value: Any = state.get(prefix + name)
         if value is parameter:  # keep_vars asks for the Parameter itself
             continue
         if isinstance(value, Float8Weight):
-            packed = isinstance(value.store, Packed)
-            state[prefix + name] = _snapshot(value, state) if packed else value.export()
+            state[prefix + name] = _saved(value)
         elif isinstance(shard := _shard_of(value), Float8Weight):
-            state[prefix + name] = with_local_part(value, shard.export())
+            state[prefix + name] = with_local_part(value, _saved(shard))
+
+
+def _saved(weight: Float8Weight) -> Tensor:
+    if isinstance(weight.store, Packed):
+        return StateValues(weight.store, torch.float32, weight.geometry)
+    return weight.export()
 
 
 def _shard_of(value: Any) -> Tensor | None:
@@ -34,45 +40,30 @@ def _shard_of(value: Any) -> Tensor | None:
     return getattr(value, "_local_tensor", None)
 
 
-def _snapshot(weight: Float8Weight, state: dict[str, Any]) -> Tensor:
-    """On the host, where it takes no room from training. Tied weights share one."""
-    last = _snapshots.get(weight.store, lambda: None)() if weight.is_whole else None
-    if last is not None and any(value is last for value in state.values()):
-        return last.detach()
-    values = weight.export().to("meta" if weight.is_meta else "cpu").detach()
-    if weight.is_whole:
-        _snapshots[weight.store] = weakref.ref(values)
-    return values
-
-
 def before_load(
     module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
 ) -> None:
-    assign = metadata.get("assign_to_params_buffers", False)
+    if not metadata.get("assign_to_params_buffers", False):
+        return
     for name, weight in module._parameters.items():
         value = state.get(prefix + name)
         shard, loaded_shard = _shard_of(weight), _shard_of(value)
-        if assign and isinstance(shard, Float8Weight) and loaded_shard is not None:
-            state[prefix + name] = with_local_part(value, shard.holding(loaded_shard))
-        if not isinstance(weight, Float8Weight) or not isinstance(value, Tensor):
-            continue
-        if value.shape != weight.shape:  # torch reports it
-            continue
-        if isinstance(weight.store, Packed):
-            state[prefix + name] = _packed_like(weight, weight.store, value, assign)
-        elif assign:
-            state[prefix + name] = weight.holding(value)
+        if isinstance(shard, Float8Weight) and loaded_shard is not None:
+            state[prefix + name] = with_local_part(value, _held_like(shard, loaded_shard))
+        elif isinstance(weight, Float8Weight) and isinstance(value, Tensor):  # noqa: SIM102
+            if value.shape == weight.shape:  # torch reports any other
+                state[prefix + name] = _held_like(weight, value)
 
 
-def _packed_like(weight: Float8Weight, store: Packed, value: Tensor, assign: bool) -> Tensor:
-    one_byte = not store.has_remainder and not weight.requires_grad
-    if not assign and not one_byte:
-        return value
-    if not weight.is_meta:
-        value = value.to(weight.device)
-    # A snapshot is fp32 whatever its weight's dtype, so that is no dtype to take on.
+def _held_like(weight: Float8Weight, value: Tensor) -> Tensor:
+    if not isinstance(weight.store, Packed):
+        return weight.holding(value)
+    # A packed weight is saved in fp32 whatever its dtype, so that is no dtype to take on.
     dtype = weight.dtype if value.dtype == torch.float32 else value.dtype
-    loaded = wrap(value, store.mode, store.layout.recipe, store.layout.transposed, dtype)
-    if one_byte and isinstance(loaded.store, Packed):
-        loaded.store.drop_remainder()
-    return loaded
+    held = weight.holding(value if weight.is_meta else value.to(weight.device), dtype)
+    if isinstance(value, Float8Weight):
+        return held
+    # Tied weights stay tied by sharing memory, which for packed ones is a store.
+    source = value.data_ptr(), value.stride(), value.dtype
+    known, store = _successors.setdefault(weight.store, (source, held.store))
+    return Float8Weight(store, dtype) if known == source else held

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 from torch._ops import OpOverload
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ottava._mutation import written_tensors
 from ottava._ops import FLOAT_DTYPES, ops
@@ -70,6 +70,9 @@ def run(kind: type["Float8Weight"], func: OpOverload, args: Any, kwargs: dict[st
         )
     if func.overloadpacket is aten.set_:
         raise no_raw_memory(args[1])
+    for weight in args[:1]:
+        if isinstance(weight, kind) and weight.requires_grad and isinstance(weight.store, Packed):
+            weight.store.excursion = None  # what is written to it now is training
     if (func.is_view or func.overloadpacket in _UNMARKED_VIEWS) and isinstance(args[0], kind):
         return _view(func, args[0], args[1:], kwargs)
     written = written_tensors(func, args, kwargs)
@@ -86,12 +89,22 @@ def _read(kind: type["Float8Weight"], func: OpOverload, args: Any, kwargs: dict[
         return flat
     if source is not None and func is aten._to_copy.default:
         kwargs = kwargs | {"dtype": kwargs.get("dtype") or source.dtype}
-    values = kind.exact if func.overloadpacket in _CONVERSIONS else kind.read
-    args, kwargs = tree_map_only(kind, values, (args, kwargs))
+    target = _conversion_dtype(func, args, kwargs)
+    args, kwargs = tree_map_only(kind, lambda weight: weight.read(target), (args, kwargs))
     result = func(*args, **kwargs)
     if source is not None and isinstance(source.store, Cached):
         return _from_cached(func, source, result, kwargs)
     return result
+
+
+def _conversion_dtype(func: OpOverload, args: Any, kwargs: dict[str, Any]) -> torch.dtype | None:
+    """What a copy's source is read as, so that a packed one is rounded once, and without bias."""
+    if func.overloadpacket not in _CONVERSIONS:
+        return None
+    if func is aten._to_copy.default:
+        return kwargs.get("dtype")
+    dtypes = {tensor.dtype for tensor in tree_leaves(args[0])}
+    return dtypes.pop() if len(dtypes) == 1 else torch.float32
 
 
 @cache
@@ -136,6 +149,8 @@ def _from_packed(func: OpOverload, weight: "Float8Weight", args: Any, kwargs: An
     """
     store = weight.store
     if not isinstance(store, Packed) or not weight.is_whole or is_traced(store.codes):
+        return None
+    if not weight.keeps_mode:
         return None
     sharding = isinstance(weight, nn.Parameter) and not torch.is_grad_enabled()
     dtype, device = kwargs.get("dtype") or weight.dtype, kwargs.get("device") or weight.device

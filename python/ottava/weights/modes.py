@@ -6,7 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from ottava._dtensor import local_part
+from ottava._interrupts import Uninterrupted
 from ottava.recipe import Recipe
+from ottava.weights.dither import Dither, is_coarse
 from ottava.weights.packed import Packed
 from ottava.weights.tensor import STORES, Float8Weight, wrap
 
@@ -62,9 +64,7 @@ def hold(weight: Tensor, mode: str, recipe: Recipe, transposed: bool = False) ->
 def refit(weight: Tensor, recipe: Recipe, transposed: bool) -> None:
     """Holds a weight for another recipe, in the mode and the bytes that it has."""
     if isinstance(weight, Float8Weight) and isinstance(weight, nn.Parameter):
-        store = weight.store
-        one_byte = isinstance(store, Packed) and not store.has_remainder
-        _hold(weight, store.mode, recipe, transposed, one_byte)
+        _hold(weight, weight.store.mode, recipe, transposed, weight.is_one_byte)
 
 
 def _hold(weight: Tensor, mode: str, recipe: Recipe, transposed: bool, one_byte: bool) -> None:
@@ -73,9 +73,12 @@ def _hold(weight: Tensor, mode: str, recipe: Recipe, transposed: bool, one_byte:
     with torch.inference_mode(False):
         if mode == "plain":
             if isinstance(weight, Float8Weight):
-                become(weight, nn.Parameter(weight.export().to(weight.dtype)))
+                cached = weight.store.mode == "cached"
+                become(weight, nn.Parameter(weight.export() if cached else weight.read()))
         elif not _is_held(weight, mode, recipe, transposed):
-            become(weight, wrap(weight, mode, recipe.text, transposed))
+            held = isinstance(weight, Float8Weight)
+            dither = weight.store.layout.dither if held else Dither(is_coarse(weight))
+            become(weight, wrap(weight, mode, recipe.text, transposed, dither))
     if isinstance(weight, Float8Weight) and isinstance(weight.store, Packed):
         if one_byte:
             weight.store.drop_remainder()
@@ -93,7 +96,8 @@ def become(weight: Any, other: Any) -> None:
     """Gives a Parameter the type and contents of `other`, which is used up."""
     same_type = isinstance(weight, Float8Weight) and isinstance(other, Float8Weight)
     if same_type and weight.is_meta == other.is_meta:
-        weight.take_over(other)
+        with Uninterrupted():
+            weight.take_over(other)
         return
     # torch.utils.swap_tensors would refuse a Parameter that compiled code refers to weakly.
     attributes = weight.attributes() if isinstance(weight, Float8Weight) else dict(vars(weight))
@@ -105,15 +109,18 @@ def become(weight: Any, other: Any) -> None:
     torch.clear_autocast_cache()  # its weak references would forbid the swap
     in_graph = weight._use_count() > 1 and weight.requires_grad
     node = torch.autograd.graph.get_gradient_edge(weight).node if in_graph else None
-    torch._C._swap_tensor_impl(weight, other)  # first, as the one step that can fail
-    if node is not None:
-        node.register_prehook(_refuse_old_graph)
-    weight.__class__, other.__class__ = type(other), type(weight)
-    weight.__dict__, other.__dict__ = attributes | vars(other), vars(weight)
-    # Hooks belong to the Python object, and assigning them tells the new contents.
-    for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-        if getattr(weight, hooks):
-            setattr(weight, hooks, getattr(weight, hooks))
+    kinds = type(other), type(weight)
+    dictionaries = attributes | vars(other), vars(weight)
+    with Uninterrupted():
+        torch._C._swap_tensor_impl(weight, other)  # first, as the one step that can fail
+        weight.__class__, other.__class__ = kinds
+        weight.__dict__, other.__dict__ = dictionaries
+        if node is not None:
+            node.register_prehook(_refuse_old_graph)
+        # Hooks belong to the Python object, and assigning them tells the new contents.
+        for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+            if getattr(weight, hooks):
+                setattr(weight, hooks, getattr(weight, hooks))
 
 
 def _refuse_old_graph(*_: object) -> None:

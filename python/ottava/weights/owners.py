@@ -48,11 +48,13 @@ def moving_weights(module: nn.Module, function: Callable[[Tensor], Tensor]) -> I
     """
     parameters: dict[str, Any] = module._parameters
     held = {name: p for name, p in parameters.items() if isinstance(p, Float8Weight)}
-    parameters.update(dict.fromkeys(held))
     try:
+        parameters.update(dict.fromkeys(held))
         yield
-    finally:
         parameters.update(held)
+    except BaseException:  # unlike `finally`, this covers Ctrl-C in the line above
+        parameters.update(held)
+        raise
     for weight in held.values():
         _move(weight, function)
 

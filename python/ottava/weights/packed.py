@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +12,10 @@ from ottava._meta import register_fake
 from ottava._ops import FLOAT_DTYPES, ops
 from ottava._shapes import matrix_shape, operand_bytes
 from ottava.recipe import Cast
-from ottava.weights.store import Layout, Operand, Store, is_traced
+from ottava.weights import chain
+from ottava.weights.dither import is_coarse
+from ottava.weights.excursion import Excursion
+from ottava.weights.store import Layout, Operand, Store, is_captured, is_traced
 
 
 @register_fake("ottava::pack_weight")
@@ -24,10 +28,9 @@ def _(values: Tensor, cast: str, key: Tensor | None) -> tuple[Tensor, Tensor]:
 
 
 @register_fake("ottava::unpack_weight")
-def _(
-    codes: Tensor, remainder: Tensor, rows: int, cols: int, cast: str, dtype: torch.dtype
-) -> Tensor:
-    return codes.new_empty((rows, cols), dtype=dtype)
+def _(codes: Tensor, remainder: Tensor, *arguments: Any) -> Tensor:
+    *_, count, dtype, _ = arguments
+    return codes.new_empty(count, dtype=dtype)
 
 
 @register_fake("ottava::transpose_weight")
@@ -36,21 +39,38 @@ def _(codes: Tensor, remainder: Tensor, rows: int, cols: int, cast: str) -> Tens
 
 
 class Packed(Store):
-    """See include/ottava/packed.h. `codes` is an operand buffer; `remainder` may be empty."""
+    """See include/ottava/packed.h.
+
+    Every rounding is stochastic, so that small changes count. Its noise is drawn from the values,
+    and so is the same on every replica and after a resume.
+
+    Attributes:
+        codes: an operand buffer.
+        remainder: empty in a weight of one byte.
+        repeats: the checksum of the last result of arithmetic, and how often it has recurred.
+        excursion: what was written to a frozen weight since it was one byte.
+    """
 
     mode = "packed"
-    parts = ("codes", "remainder")
+    parts = ("codes", "remainder", "repeats")
 
-    def __init__(self, layout: Layout, codes: Tensor, remainder: Tensor) -> None:
+    excursion: Excursion | None = None
+    is_replayed = False  # whether a CUDA graph uses these bytes, and holds the dither as it was
+
+    def __init__(
+        self, layout: Layout, codes: Tensor, remainder: Tensor, repeats: Tensor | None = None
+    ) -> None:
         self.layout = layout
         self.codes = codes
         self.remainder = remainder
+        self.repeats = codes.new_zeros(2, dtype=torch.int32) if repeats is None else repeats
 
     @classmethod
     def holding(cls, values: Tensor, layout: Layout) -> Self:
         with torch.inference_mode(False):
             values = values if values.dtype in FLOAT_DTYPES else values.float()
-            return cls(layout, *ops.pack_weight(values, layout.cast, None))
+            key = _checksum(values) if values.dtype == torch.float32 else None
+            return cls(layout, *ops.pack_weight(values, layout.text, key))
 
     @property
     def device(self) -> torch.device:
@@ -66,56 +86,124 @@ class Packed(Store):
 
     def drop_remainder(self) -> None:
         """Rounds each value to its code."""
+        chain.end()
         with torch.inference_mode(False):
-            self.remainder = self.remainder.new_empty(0)
+            self.remainder, self.excursion = self.remainder.new_empty(0), None
 
     def need_remainder(self) -> None:
-        if self.has_remainder:
-            return
+        """For a weight that is about to train. One that was one byte lies on its codes."""
+        self.excursion = None
+        if not self.has_remainder:
+            self._add_remainder(wide=not self.codes.is_meta)
+
+    def _add_remainder(self, wide: bool) -> None:
         if is_traced(self.codes):
             raise RuntimeError(
                 "compiled code cannot write to a weight that was packed while frozen: "
                 "unfreeze it and convert again"
             )
+        self.set_width(wide or self.layout.dither.wide)
         with torch.inference_mode(False):
             self.remainder = self.codes.new_zeros(self.layout.numel)
 
-    def assign(self, codes: Tensor, remainder: Tensor) -> None:
-        """Takes other values in this layout. A dropped remainder returns if they need it."""
-        if not self.has_remainder and (is_traced(codes) or (not codes.is_meta and remainder.any())):
-            self.need_remainder()
-        self.codes.copy_(codes)
-        if remainder.shape == self.remainder.shape:
-            self.remainder.copy_(remainder)
-        else:
-            self.remainder.zero_()
+    def set_width(self, wide: bool) -> None:
+        layout = self.layout.with_width(wide)
+        if not self.has_remainder:
+            self.layout = layout
+        elif layout != self.layout and not self.is_replayed:
+            other = self.holding(self.exact(), layout)
+            vars(self).update(layout=layout, codes=other.codes, remainder=other.remainder)
 
-    def read(self, dtype: torch.dtype) -> Tensor:
+    def assign(self, other: "Packed") -> None:
+        """Takes the bytes of a store of this layout. A dropped remainder returns if needed."""
+        chain.take(self)
+        self.excursion = None
+        if not self.has_remainder and other.needs_remainder():
+            self._add_remainder(wide=False)
+        self._copy(other.codes, other.remainder)
+        self.repeats.copy_(other.repeats)
+
+    def needs_remainder(self) -> bool:
+        """Whether any value lies off its code. Waits for the device."""
+        return is_traced(self.codes) or (not self.codes.is_meta and bool(self.remainder.any()))
+
+    def _copy(self, codes: Tensor, remainder: Tensor) -> None:
+        if remainder.shape != self.remainder.shape:
+            remainder = torch.zeros_like(self.remainder)
+        if is_traced(codes):
+            self.codes.copy_(codes)
+            self.remainder.copy_(remainder)
+        else:  # in one call, which Ctrl-C cannot split
+            torch._foreach_copy_([self.codes, self.remainder], [codes, remainder])
+
+    def unpack(self, dtype: torch.dtype, span: range) -> Tensor:
+        """A span of the flattened values."""
         if dtype not in FLOAT_DTYPES:
-            return self.exact().to(dtype)
-        values: Tensor = ops.unpack_weight(*self._arguments(), dtype)
-        return values.view(self.layout.shape)
+            return self.unpack(torch.float32, span).to(dtype)
+        key = None if dtype == torch.float32 else _checksum(self.remainder)
+        values: Tensor = ops.unpack_weight(*self._arguments(), span.start, len(span), dtype, key)
+        return values
 
     def exact(self) -> Tensor:
-        return self.read(torch.float32)
+        return self.unpack(torch.float32, range(self.layout.numel)).view(self.layout.shape)
 
     @classmethod
-    def commit(cls, written: Sequence[tuple[Self, Tensor]], arithmetic: bool) -> None:
-        for store, values in written:
-            # Small updates count only if they are rounded stochastically. Noise drawn from the
-            # values changes with each step, and is the same on every replica and after a resume.
-            key = values.view(torch.int32).sum(dtype=torch.int32) if arithmetic else None
-            store.assign(*ops.pack_weight(values, store.layout.cast, key))
+    def open(cls, stores: Sequence[Self]) -> list[Tensor]:
+        return [store._open() for store in stores]
+
+    def _open(self) -> Tensor:
+        if is_traced(self.codes) or self.codes.is_meta:
+            return self.exact()
+        values = chain.take(self)
+        expose([self])
+        with torch.inference_mode(False):  # the chain may outlast it
+            values = self.exact() if values is None or self.is_replayed else values
+        if not self.has_remainder:
+            self.excursion = Excursion()
+        if self.excursion:
+            self.excursion.begin_write(values)
+        return values
+
+    def commit(self, values: Tensor, arithmetic: bool) -> None:
+        if self.excursion and self._return_to_one_byte(self.excursion, values):
+            return
+        key = _checksum(values)
+        if arithmetic:  # an update that moved nothing must draw other noise, or it never will
+            last, count = self.repeats.unbind()
+            count = torch.where(key == last, count + 1, 0)
+            self.repeats.copy_(torch.stack([key, count]))
+            key = key + count
+        if not self.has_remainder:
+            written = type(self)(self.layout, *ops.pack_weight(values, self.layout.text, key))
+            if not written.needs_remainder():
+                self._copy(written.codes, self.remainder)
+                return
+            self._add_remainder(wide=not is_traced(values) and is_coarse(values))
+        self._copy(*ops.pack_weight(values, self.layout.text, key))
+        if not is_traced(values):
+            chain.extend(self, values)
+
+    def _return_to_one_byte(self, excursion: Excursion, values: Tensor) -> bool:
+        tolerance = excursion.end_write(values)
+        if tolerance is None or not self.has_remainder or self.is_replayed:
+            return False
+        nearest = self.holding(values, self.layout.with_width(False))
+        nearest.drop_remainder()
+        if not (nearest.exact() - values).norm() <= tolerance:
+            return False
+        vars(self).update(vars(nearest))
+        return True
 
     def export(self) -> Tensor:
         return self.exact()
 
     def operand(self, transposed: bool) -> Operand:
+        chain.end()
         return ops.transpose_weight(*self._arguments()) if transposed else self.codes, None
 
     def copied(self, move: Callable[[Tensor], Tensor]) -> Self:
-        other = type(self)(self.layout, move(self.codes), move(self.remainder))
-        layout = Layout.of(other.codes, self.layout.recipe, self.layout.transposed)
+        other = type(self)(self.layout, *(move(getattr(self, part)) for part in self.parts))
+        layout = self.layout.for_tensor(other.codes)
         if layout.cast == self.layout.cast:
             return other
         refolded = self.holding(other.exact(), replace(layout, shape=self.layout.shape))
@@ -130,7 +218,22 @@ class Packed(Store):
         return type(self)(layout, codes, codes.new_zeros(self.remainder.shape))
 
     def _arguments(self) -> tuple[Tensor, Tensor, int, int, str]:
-        return self.codes, self.remainder, *self.layout.sides(False), self.layout.cast
+        return self.codes, self.remainder, *self.layout.sides(False), self.layout.text
+
+
+def expose(stores: Sequence[Packed]) -> None:
+    """For code that takes the bytes themselves, on one device, and may change them unseen."""
+    chain.end()
+    if is_captured(stores[0].device):
+        for store in stores:
+            store.is_replayed = True
+
+
+def _checksum(tensor: Tensor) -> Tensor:
+    """The sum of a tensor's whole 32-bit words, which any device adds up alike."""
+    if tensor.dtype == torch.uint8:
+        tensor = tensor[: len(tensor) // 4 * 4]
+    return tensor.view(torch.int32).sum(dtype=torch.int32)
 
 
 class Unpacked(Store):
@@ -159,15 +262,8 @@ class Unpacked(Store):
     def nbytes(self) -> int:
         return self.values.nbytes
 
-    def read(self, dtype: torch.dtype) -> Tensor:
-        return self.values.to(dtype)
-
     def exact(self) -> Tensor:
         return self.values
-
-    @classmethod
-    def commit(cls, written: Sequence[tuple[Self, Tensor]], arithmetic: bool) -> None:
-        """The values were written in place, and nothing is derived from them."""
 
     def export(self) -> Tensor:
         return self.values.detach()

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from ottava._meta import register_without_result
 from ottava._ops import ops
 from ottava.weights.cached import Cached
-from ottava.weights.packed import Packed
+from ottava.weights.packed import Packed, expose
 
 if TYPE_CHECKING:
     from ottava.weights.tensor import Float8Weight
@@ -35,19 +35,20 @@ def step(weights: list["Float8Weight"], *arguments: Any) -> None:
 
 
 def _step_cached(weights: list[Any], *arguments: Any) -> None:
+    Cached.open([weight.store for weight in weights])
     ops.adamw_update([weight.exact() for weight in weights], *arguments, [])
-    Cached.commit([(weight.store, weight.store.values) for weight in weights], arithmetic=True)
 
 
 def _step_packed(weights: list[Any], *arguments: Any) -> None:
     stores: list[Packed] = [weight.store for weight in weights]
     for store in stores:
         store.need_remainder()
+    expose(stores)
     ops.adamw_update_packed(
         [store.codes for store in stores],
         [store.remainder for store in stores],
         [side for store in stores for side in store.layout.sides(False)],
-        " ".join([store.layout.cast for store in stores]),
+        " ".join([store.layout.text for store in stores]),
         *arguments,
     )
 

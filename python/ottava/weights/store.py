@@ -3,16 +3,18 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from typing import ClassVar
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 from typing_extensions import Self
 
 from ottava._shapes import matrix_shape, operand_bytes
 from ottava.recipe import Cast, Recipe
+from ottava.weights.dither import Dither
 
 # The `weight` and `weight_scales` of the layer's operators.
 Operand = tuple[Tensor, Tensor | None]
@@ -33,16 +35,25 @@ class Layout:
     recipe: str
     transposed: bool  # whether the forward product takes that matrix's transpose
     cast: str  # on the weight's device, where MX blocks may be folded
+    dither: Dither
 
     @staticmethod
-    def of(like: Tensor, recipe: str, transposed: bool) -> "Layout":
+    def of(like: Tensor, recipe: str, transposed: bool, dither: Dither) -> "Layout":
         cast = weight_cast(Recipe.named(recipe).on(like.device).text)
         assert cast is not None
-        return Layout(tuple(like.shape), recipe, transposed, cast)
+        return Layout(tuple(like.shape), recipe, transposed, cast, dither)
 
     def for_tensor(self, like: Tensor) -> "Layout":
         """The same recipe, for another shape or device."""
-        return Layout.of(like, self.recipe, self.transposed)
+        return Layout.of(like, self.recipe, self.transposed, self.dither)
+
+    def with_width(self, wide: bool) -> "Layout":
+        return replace(self, dither=self.dither._replace(wide=wide))
+
+    @cached_property
+    def text(self) -> str:
+        """The cast with its dither, as operators take it."""
+        return self.dither.added_to(self.cast)
 
     @property
     def numel(self) -> int:
@@ -79,17 +90,20 @@ class Store(ABC):
     def nbytes(self) -> int: ...
 
     @abstractmethod
-    def read(self, dtype: torch.dtype) -> Tensor:
-        """The values, for an operation that neither changes nor keeps them."""
-
-    @abstractmethod
     def exact(self) -> Tensor:
-        """The values with all their bits. Changes to them count once they are committed."""
+        """The values with all their bits, which must not be changed."""
 
     @classmethod
-    @abstractmethod
-    def commit(cls, written: Sequence[tuple[Self, Tensor]], arithmetic: bool) -> None:
-        """Ends a write to the `exact` values of some stores, by arithmetic or by a copy."""
+    def open(cls, stores: Sequence[Self]) -> list[Tensor]:
+        """Begins a write: the `exact` values, changes to which count once they are committed."""
+        return [store.exact() for store in stores]
+
+    def commit(self, values: Tensor, arithmetic: bool) -> None:  # noqa: B027
+        """Ends a write by arithmetic or by a copy, if `open` did not give the store's memory."""
+
+    def set_width(self, wide: bool) -> None:
+        """Changes the dither, and keeps the values."""
+        self.layout = self.layout.with_width(wide)
 
     @abstractmethod
     def export(self) -> Tensor:
@@ -107,3 +121,13 @@ class Store(ABC):
 def is_traced(tensor: Tensor) -> bool:
     """Whether a part of a store is one of the compiler's stand-ins."""
     return type(tensor) is not Tensor
+
+
+def is_captured(device: torch.device) -> bool:
+    """Whether a CUDA graph will replay what runs now, without its Python."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def runs_once(device: torch.device) -> bool:
+    """Whether an operation now is neither traced nor captured for replay."""
+    return not is_captured(device) and _get_current_dispatch_mode() is None

@@ -11,12 +11,14 @@ from torch.optim.optimizer import _foreach_supported_types
 from ottava._aliasing import guard_data_assignment
 from ottava.weights import dispatch
 from ottava.weights.cached import Cached
-from ottava.weights.packed import Packed
+from ottava.weights.dither import Dither, is_coarse
+from ottava.weights.packed import Packed, expose
+from ottava.weights.pretrained import guard_save_pretrained
 from ottava.weights.store import Layout, Operand, Store, weight_cast
 
 STORES: dict[str, type[Store]] = {store.mode: store for store in (Cached, Packed)}
 
-_STORED_VERSION = 1
+_STORED_VERSION = 2
 _PART = "fp8_"  # a store's part NAME is the weight's attribute fp8_NAME
 
 Geometry = tuple[Sequence[int], Sequence[int], int]  # sizes, strides, storage offset
@@ -28,6 +30,7 @@ class Float8Weight(Tensor):
     store: Store
     is_whole: bool  # whether it is the store's tensor itself, and no other view of it
     lacks_memory = True
+    keeps_mode = True  # whether a copy on another device is held likewise
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -49,7 +52,11 @@ class Float8Weight(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        return dispatch.run(cls, func, args, kwargs or {})
+        return dispatch.run(Float8Weight, func, args, kwargs or {})
+
+    @property
+    def geometry(self) -> Geometry:
+        return self.shape, self.stride(), int(self.storage_offset())
 
     def within(self, values: Tensor) -> Tensor:
         """This view's part of its store's values."""
@@ -58,13 +65,22 @@ class Float8Weight(Tensor):
         offset = values.storage_offset() + self.storage_offset()
         return values.as_strided(self.shape, self.stride(), offset)
 
-    def read(self) -> Tensor:
-        """An ordinary tensor of this dtype, which must be neither changed nor kept."""
-        return self.within(self.store.read(self.dtype))
+    def read(self, dtype: torch.dtype | None = None) -> Tensor:
+        """An ordinary tensor, which must be neither changed nor kept.
+
+        Only the part of a packed weight that this view spans is unpacked, and to `dtype` if given.
+        """
+        if not isinstance(self.store, Packed):
+            values = self.within(self.store.exact())
+            return values if dtype or values.dtype == self.dtype else values.to(self.dtype)
+        first = int(self.storage_offset())
+        last = sum((size - 1) * step for size, step in zip(self.shape, self.stride(), strict=True))
+        span = range(first, first + last + 1) if self.numel() else range(0)
+        return self.store.unpack(dtype or self.dtype, span).as_strided(self.shape, self.stride())
 
     def exact(self) -> Tensor:
         """The same with every bit, which for a packed weight takes fp32."""
-        return self.within(self.store.exact())
+        return self.read(torch.float32)
 
     def export(self) -> Tensor:
         """An ordinary tensor with every bit: a cached weight's memory, or a packed one's copy."""
@@ -81,14 +97,38 @@ class Float8Weight(Tensor):
             return self.store.operand(not transposed)
         return None
 
-    def holding(self, values: Tensor) -> "Float8Weight":
+    def holding(
+        self, values: Tensor, dtype: torch.dtype | None = None, dither: Dither | None = None
+    ) -> "Float8Weight":
         """A weight in this one's mode with other values, whose memory it may share."""
         layout = self.store.layout
         if isinstance(values, Float8Weight) and type(values.store) is type(self.store):
             other = values.store.layout
             if (other.recipe, other.transposed) == (layout.recipe, layout.transposed):
-                return values.detach()  # type: ignore[return-value]
-        return wrap(values, self.store.mode, layout.recipe, layout.transposed)
+                return Float8Weight(values.store, dtype or values.dtype, values.geometry)
+        held = wrap(
+            values,
+            self.store.mode,
+            layout.recipe,
+            layout.transposed,
+            dither or layout.dither,
+            dtype,
+        )
+        if self.is_one_byte and isinstance(store := held.store, Packed):
+            if store.needs_remainder():
+                held.review_dither()
+            else:
+                store.drop_remainder()
+        return held
+
+    @property
+    def is_one_byte(self) -> bool:
+        return isinstance(self.store, Packed) and not self.store.has_remainder
+
+    def review_dither(self) -> None:
+        """Widens the dither if the values need it. Those of one byte are codes under any."""
+        if not (self.store.layout.dither.wide or self.is_one_byte) and is_coarse(self.exact()):
+            self.store.set_width(True)
 
     @property
     def data(self) -> Tensor:
@@ -129,6 +169,8 @@ class Float8Weight(Tensor):
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith(_PART) and name.removeprefix(_PART) in self.store.parts:
+            if isinstance(self.store, Packed):  # compiled code takes its inputs here
+                expose([self.store])
             return getattr(self.store, name.removeprefix(_PART))
         raise AttributeError(f"'Float8Weight' object has no attribute {name!r}")
 
@@ -169,11 +211,15 @@ class Float8Weight(Tensor):
         """What other code has set on this tensor, its being a Parameter included."""
         return {key: value for key, value in vars(self).items() if key not in _OWN_ATTRIBUTES}
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Float8Weight":
-        view = self.shape, self.stride(), int(self.storage_offset())
+    def __copy__(self) -> Tensor:
+        other = self.data.requires_grad_(self.requires_grad)
+        vars(other).update(self.attributes())
+        return other
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if id(self.store) not in memo:
             memo[id(self.store)] = self.store.copied(Tensor.clone)
-        other = memo[id(self)] = Float8Weight(memo[id(self.store)], self.dtype, view)
+        other = memo[id(self)] = Float8Weight(memo[id(self.store)], self.dtype, self.geometry)
         vars(other).update(copy.deepcopy(self.attributes(), memo))
         other.requires_grad = self.requires_grad
         return other
@@ -182,32 +228,45 @@ class Float8Weight(Tensor):
         if not isinstance(self, torch.nn.Parameter):
             return self.export().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
         layout = self.store.layout
-        one_byte = isinstance(self.store, Packed) and not self.store.has_remainder
-        how = self.store.mode, layout.recipe, layout.transposed, one_byte
-        values = self.exact().detach()
+        how = self.store.mode, layout.recipe, layout.transposed, self.is_one_byte, *layout.dither
+        values = self.export()
         state = values, self.dtype, how, self.requires_grad, self.attributes()
         return _unpickle, (_STORED_VERSION, *state)
 
 
-_OWN_ATTRIBUTES = ("store", "is_whole")
+_OWN_ATTRIBUTES = ("store", "is_whole", "host")
 
 
 def wrap(
-    values: Tensor, mode: str, recipe: str, transposed: bool, dtype: torch.dtype | None = None
+    values: Tensor,
+    mode: str,
+    recipe: str,
+    transposed: bool,
+    dither: Dither,
+    dtype: torch.dtype | None = None,
 ) -> Float8Weight:
     """A weight with these values, which a cached one goes on sharing with their other holders."""
-    ordinary = values.export() if isinstance(values, Float8Weight) else values.data
-    store = STORES[mode].holding(ordinary, Layout.of(values, recipe, transposed))
+    dtype = dtype or values.dtype
+    if not isinstance(values, Float8Weight):
+        ordinary = values.data
+    elif mode == Cached.mode and values.store.mode != mode:
+        ordinary = values.read(dtype)
+    else:
+        ordinary = values.export()
+    store = STORES[mode].holding(ordinary, Layout.of(values, recipe, transposed, dither))
     if isinstance(store, Cached):
         store.lend()
-    return Float8Weight(store, dtype or values.dtype)
+    else:
+        guard_save_pretrained()
+    return Float8Weight(store, dtype)
 
 
 def _unpickle(version: int, *state: Any) -> Float8Weight:
-    if version != _STORED_VERSION:
+    """Pickles name this function, so it must stay where it is."""
+    if version > _STORED_VERSION:
         raise ValueError(f"a weight stored in version {version} needs a newer ottava")
-    values, dtype, (mode, recipe, transposed, one_byte), requires_grad, attributes = state
-    weight = wrap(values, mode, recipe, transposed, dtype)
+    values, dtype, (mode, recipe, transposed, one_byte, *dither), requires_grad, attributes = state
+    weight = wrap(values, mode, recipe, transposed, Dither(*dither), dtype)
     if one_byte and isinstance(weight.store, Packed):
         weight.store.drop_remainder()
     weight.requires_grad = requires_grad

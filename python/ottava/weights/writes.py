@@ -38,7 +38,11 @@ def write(
     exact = not collective or func._schema.name == "c10d::broadcast_"
     narrow = {weight.dtype for weight in packed if weight.dtype.itemsize < 4}
     written_ids = set(map(id, written))
+    stores = dict.fromkeys(weight.store for weight in weights)
     opened: dict[Store, Tensor] = {}
+    for store_type in dict.fromkeys(map(type, stores)):
+        alike = [store for store in stores if type(store) is store_type]
+        opened.update(zip(alike, store_type.open(alike), strict=True))
     originals: dict[int, Tensor] = {}
     converted: list[tuple[Tensor, Tensor]] = []
 
@@ -62,12 +66,8 @@ def write(
         result = awaited(result)
     for values, argument in converted:
         values.copy_(argument)
-    stores = dict.fromkeys(weight.store for weight in weights)
-    for store_type in {type(store) for store in stores}:
-        store_type.commit(
-            [(store, opened[store]) for store in stores if type(store) is store_type],
-            arithmetic=not collective and func.overloadpacket not in _COPIES,
-        )
+    for store in stores:
+        store.commit(opened[store], not collective and func.overloadpacket not in _COPIES)
     return tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
 
 
@@ -78,7 +78,7 @@ def _copy_packed(kind: type["Float8Weight"], target: "Float8Weight", source: Any
     to, other = target.store, source.store
     if not (isinstance(to, Packed) and isinstance(other, Packed) and to.layout == other.layout):
         return False
-    to.assign(other.codes, other.remainder)
+    to.assign(other)
     return True
 
 

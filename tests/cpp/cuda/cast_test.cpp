@@ -34,6 +34,7 @@ struct Case {
   bool padded = true;
   bool extremes = false;
   int32_t skip = 0;
+  Dither dither;
 };
 
 // Magnitudes vary from row to row and from column to column, so that no two blocks scale alike.
@@ -72,7 +73,8 @@ Quantized make_result(const Context& context, const Case& c, int64_t rows, int64
 // All that a cast writes, and its results decoded again. The column sums come first.
 std::vector<ScratchMatrix> run(DeviceType device, const Case& c) {
   const TestContext context(device);
-  const CastSpec spec = parse_cast(c.cast);
+  CastSpec spec = parse_cast(c.cast);
+  spec.dither = c.dither;
   const ScratchMatrix input = make_input(context, c);
   std::vector parts = {make_matrix(context, DType::kF32, 1, c.cols),
                        make_matrix(context, DType::kF32, 1, 1)};
@@ -147,6 +149,18 @@ TEST(CudaCast, TakesAnyShapeAlignmentAndLayout) {
                         .row_major = layouts % 2 == 1,
                         .column_major = layouts >= 2,
                         .padded = pick({0, 1}) == 1});
+  }
+}
+
+TEST(CudaCast, DithersAWeight) {
+  constexpr std::array kWidths = {Dither::kWide, Dither::kNarrow};
+  for (size_t i = 0; i < kCasts.size(); ++i) {
+    expect_cpu_results({.cast = kCasts[i],
+                        .dtype = kFloatTypes[i % 3],
+                        .rows = 131,
+                        .cols = 140,
+                        .extremes = i % 2 == 0,
+                        .dither = {kWidths[i / 2 % 2], 5, 1000}});
   }
 }
 

@@ -11,9 +11,9 @@ namespace {
 
 using Results = std::vector<ScratchMatrix>;
 
-constexpr std::array kCasts = {"e4m3/-1x-1/amax", "e4m3/1x-1/pow2",  "e4m3/128x128/pow2",
-                               "e4m3/1x32/pow2",  "e5m2/32x32/pow2", "hif8/-1x-1/amax",
-                               "e4m3/5x3/amax"};
+constexpr std::array kCasts = {
+    "e4m3/-1x-1/amax",          "e4m3/1x-1/pow2/wide@3x70", "e4m3/128x128/pow2", "e4m3/1x32/pow2",
+    "e5m2/32x32/pow2/wide@0x0", "hif8/-1x-1/amax/wide@0x0", "e4m3/5x3/amax"};
 // Flat codes; rows that end inside a run; rows shorter than one.
 constexpr std::array kShapes = {Block{33, 144}, Block{130, 37}, Block{9, 3}};
 
@@ -29,6 +29,7 @@ struct Weight : Packed {
         bytes(zero_bytes(context, shape.rows * shape.cols)) {
     operand = operand_view(codes.data, shape.rows, shape.cols, spec);
     remainder = static_cast<uint8_t*>(bytes.data);
+    dither = spec.dither;
   }
 
   ScratchMatrix codes;
@@ -66,7 +67,11 @@ Results pack_and_read(const Context& context, Block shape, const CastSpec& spec,
     pack(context, {values.data, dtype}, weight, stochastic ? key.at<uint32_t>(0, 0) : nullptr);
     if (!stochastic) weight.remainder = nullptr;
     const ScratchMatrix read = make_matrix(context, dtype, shape.rows, shape.cols);
-    unpack(context, weight, {read.data, dtype});
+    // In two parts, the second of which is not aligned.
+    const uint32_t* noise = stochastic ? key.at<uint32_t>(0, 0) : nullptr;
+    unpack(context, weight, {read.data, dtype}, {0, shape.cols, noise});
+    unpack(context, weight, {read.slice_rows(1, shape.rows - 1).data, dtype},
+           {shape.cols, weight.count() - shape.cols, noise});
     const Weight other(context, shape.t(), spec);
     transpose(context, weight, spec, other.operand);
     results.insert(results.end(), {weight.codes, weight.bytes, read, other.codes});
@@ -82,7 +87,9 @@ TEST(CudaPacked, PacksUnpacksAndTransposesAsTheCpuDoes) {
     for (const Block shape : kShapes) {
       const DType dtype = kDTypes[turn++ % 4 % 3];
       expect_same_on_both(
-          [&](const Context& on) { return pack_and_read(on, shape, parse_cast(cast), dtype); },
+          [&](const Context& on) {
+            return pack_and_read(on, shape, parse_weight_cast(cast), dtype);
+          },
           cast);
     }
   }
@@ -94,7 +101,7 @@ Results two_steps(const Context& context, optim::States states, std::span<const 
   std::vector<optim::Update<Packed>> updates;
   for (uint32_t i = 0; i < kCasts.size(); ++i) {
     const Block shape = shapes[i % shapes.size()];
-    const Weight weight(context, shape, parse_cast(kCasts[i]));
+    const Weight weight(context, shape, parse_weight_cast(kCasts[i]));
     const ScratchMatrix values = uneven_values(context, DType::kBF16, shape);
     const ScratchMatrix start = uneven_values(context, DType::kF32, shape);
     start.store(3, 1, float_of(kNanBits));

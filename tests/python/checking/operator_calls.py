@@ -72,6 +72,7 @@ def _call_the_rest(device):
     q.dequantize()
     ottava.quantize(x, scale=x.abs().max())
     ops.pack_operand(q.codes, q.scales, cast)
+    ops.is_coarse(x.flatten().cpu())
     ops.decode_moments(ops.encode_moments(x[:2].clone(), "fp8"), 24, "fp8", False)
 
     scales = torch.zeros_like(q.scales)

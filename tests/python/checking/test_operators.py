@@ -99,7 +99,8 @@ def test_operators_without_tensors_never_crash(name, device):
         OPERATORS[name](*[torch.ones(2, 2)] * max(len(types), 1))
 
 
-@pytest.mark.parametrize("name", TENSOR_OPERATORS)
+# is_coarse answers in Python, so no compiler can trace it.
+@pytest.mark.parametrize("name", [name for name in TENSOR_OPERATORS if name != "is_coarse"])
 def test_opcheck(name, device):
     for i, call in enumerate(calls_of(name, device)):
         checks = ["test_autograd_registration", "test_faketensor"]

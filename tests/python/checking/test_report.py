@@ -90,7 +90,7 @@ def test_what_folding_loses_is_measured_on_any_device(device, size):
     rows = measure(layer, x)
     exact, folded = (
         reference.quantize(x, block=block, rule="pow2")[0]
-        @ reference.quantize(layer.weight, block=block, rule="pow2")[0].T
+        @ reference.quantize(layer.weight, block=block, rule="pow2", dither=1 / 4)[0].T
         for block in ((1, 32), (1, 128))
     )
     assert rows["output"].folding_error == pytest.approx(reference.error(folded, exact), rel=1e-6)

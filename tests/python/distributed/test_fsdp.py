@@ -237,8 +237,8 @@ class Stacked(Float8Layer):
             data, scales = operand(self.weight, self.recipe.text, self.is_transposed)
             if data.is_floating_point():
                 matrix = data if operand is forward_operand else data.t()
-                results.append(ottava.quantize(matrix, cast.format, cast.block, cast.scale))
-                continue
+                how = self.recipe.text, 1, None, True, False, False, None, None  # as a weight
+                data, scales, *_ = torch.ops.ottava.cast_operand(matrix, *how)
             if scales is None:
                 sides = self.weight.shape[-1], self.weight.shape[:-1].numel()
                 data, scales = codes_and_scales(data, *sides, cast.block)

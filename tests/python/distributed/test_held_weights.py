@@ -39,7 +39,7 @@ def test_collectives_reach_the_next_forward(device, mode, dtype):
             collective(twin.weight, t)
         y = layer(x)
         assert error(layer.weight, twin.weight) < 2**-10
-        twin.load_state_dict(layer.state_dict())
+        twin.to(layer.state_dict()["weight"].dtype).load_state_dict(layer.state_dict())
         assert torch.equal(y, twin(x))
 
 

@@ -15,7 +15,7 @@ def test_windows_of_any_size_get_the_whole_matrixs_codes(device, seed):
     block = draw.choice([(-1, -1), (1, -1), (-1, 1), (32, 1), (1, 128), (128, 128), (7, 5)])
     format, rule = draw.choice(["e4m3", "e5m2", "hif8"]), draw.choice(["amax", "pow2"])
     matrix = torch.randn(rows, cols, device=device) * 10 ** (6 * torch.rand(rows, 1, device=device))
-    values, expected = reference.quantize(matrix, format, block, rule)
+    values, expected = reference.quantize(matrix, format, block, rule, dither=1 / 4)
     row, col = draw.randint(0, rows), draw.randint(0, cols)
     windows = [
         (down, across)

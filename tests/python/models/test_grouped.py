@@ -21,7 +21,8 @@ def expected(x, weight, dy, sizes, casts):
     def cast(matrix, role):
         if casts[role] is None:
             return reference.as_array(matrix)
-        return reference.quantize(matrix, *casts[role], gradient=role == 2)[0]
+        dither = reference.weight_dither(matrix) if role == 1 else 0
+        return reference.quantize(matrix, *casts[role], gradient=role == 2, dither=dither)[0]
 
     stack = weight.flatten(0, 1)
     w, w_t = np.split(cast(stack, 1), len(sizes)), np.split(cast(stack.T, 1), len(sizes), axis=1)

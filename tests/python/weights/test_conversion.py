@@ -12,7 +12,7 @@ from torch import nn
 
 import ottava
 from ottava.weights import mode_of, modes
-from reference import assert_identical
+from reference import assert_identical, is_saved_as_plain_tensors
 
 
 def network(device):
@@ -86,7 +86,7 @@ def test_running_out_of_memory_half_way_leaves_a_sound_model(device, mode, monke
     with pytest.raises(torch.OutOfMemoryError):
         ottava.convert(model, weights=mode)
     model(torch.randn(2, 32, device=device)).sum().backward()
-    assert {type(value) for value in model.state_dict().values()} == {torch.Tensor}
+    assert is_saved_as_plain_tensors(model.state_dict())
 
 
 def test_a_model_inside_ddp_is_refused(mode):
@@ -104,7 +104,7 @@ def test_later_owners_give_ordinary_state_dicts(device, mode):
     model = ottava.convert(network(device), weights=mode)
     nn.utils.parametrizations.spectral_norm(model[0])
     model.append(nn.Embedding(16, 48))[2].weight = model[1].weight
-    assert {type(value) for value in model.state_dict().values()} == {torch.Tensor}
+    assert is_saved_as_plain_tensors(model.state_dict())
     assert model.bfloat16()[2].weight is model[1].weight
 
 

@@ -8,7 +8,7 @@ from torch import nn
 import ottava
 import reference
 from ottava._ops import ops
-from reference import as_array, assert_identical, error, passes
+from reference import as_array, assert_identical, error, passes, share
 
 FORMATS = ["e4m3", "e5m2", "hif8"]
 
@@ -20,7 +20,13 @@ def packed(values, recipe="tensorwise", frozen=False):
 
 
 def values_of(layer):
-    return layer.state_dict()["weight"]
+    return layer.state_dict()["weight"].to("cpu", copy=True)
+
+
+def unpacked(codes, remainder, shape, cast):
+    count = shape[0] * shape[1]
+    values = ops.unpack_weight(codes, remainder, *shape, cast, 0, count, torch.float32, None)
+    return values.view(shape)
 
 
 def bytes_of(layer):
@@ -29,38 +35,34 @@ def bytes_of(layer):
 
 def grid(format):
     """Every magnitude that a packed weight holds under a scale of one."""
-    if format == "hif8":
-        codes = np.array(sorted(v for v in map(reference.hif8_value, range(128)) if v <= 15))
-    else:
-        codes = np.arange(128, dtype=np.uint8).view(reference.ML_DTYPES[format]).astype(float)
-        codes = codes[np.isfinite(codes)]
+    codes = reference.magnitudes(format)
+    codes = codes[codes <= 15] if format == "hif8" else codes
     fine = codes[:-1, None] + np.diff(codes)[:, None] * np.arange(256) / 256
-    if format != "hif8":
-        fine[::2, 127] = np.nan
-    return np.append(fine[np.isfinite(fine)], codes[-1])
+    return np.append(fine, codes[-1])
 
 
 def weight_recipe(format, block=None):
     return ottava.Recipe(weight=ottava.Cast(format, block, "pow2"), grad_output=ottava.Cast())
 
 
+@pytest.mark.parametrize("wide", [False, True])
 @pytest.mark.parametrize("format", FORMATS)
-def test_every_value_of_the_grid_is_kept_beside_its_nearest_code(device, format):
+def test_every_value_of_the_grid_is_kept_beside_its_code(device, format, wide):
     values = torch.tensor(np.stack([grid(format), -grid(format)]), device=device).float() / 1024
-    recipe = weight_recipe(format)
-    assert torch.equal(values_of(packed(values, recipe)), values.cpu())
-    codes = values_of(packed(values, recipe, frozen=True))
-    assert np.array_equal(as_array(codes), reference.quantize(values, format, None, "pow2")[0])
+    cast = f"{format}/-1x-1/pow2/{'wide' if wide else 'narrow'}@0x0"
+    codes, remainder = ops.pack_weight(values, cast, None)
+    assert torch.equal(unpacked(codes, remainder, values.shape, cast), values)
+    expected, _ = reference.quantize(values, format, None, "pow2", dither=1 if wide else 1 / 4)
+    assert np.array_equal(as_array(unpacked(codes, remainder[:0], values.shape, cast)), expected)
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_other_values_go_to_the_nearest_of_the_grid(device, format):
+def test_other_values_go_to_a_neighbour_without_bias(device, format):
     fine = grid(format)
-    shares = np.random.default_rng(0).uniform(0.01, 0.49, len(fine) - 1)
-    rows = [fine[:-1] + shares * np.diff(fine), fine[1:] - shares * np.diff(fine)]
-    values = torch.tensor(np.stack(rows), device=device).float()
-    stored = as_array(values_of(packed(values, weight_recipe(format))))
-    assert np.array_equal(stored, np.stack([fine[:-1], fine[1:]]))
+    values = torch.tensor(np.append(fine[:-1] + np.diff(fine) / 4, fine[-1]), device=device)
+    stored = as_array(values_of(packed(values.float()[None], weight_recipe(format))))[0, :-1]
+    assert ((stored == fine[:-1]) | (stored == fine[1:])).all()
+    assert (stored == fine[1:]).mean() == pytest.approx(1 / 4, abs=0.01)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (3, 7), (390, 100), (33, 272)])
@@ -82,7 +84,7 @@ def test_a_round_trip_through_fp32_restores_every_byte(device):
     cast = "e4m3/1x32/pow2"
     for key in (None, torch.tensor(7, dtype=torch.int32, device=device)):
         parts = ops.pack_weight(values, cast, key)
-        again = ops.unpack_weight(*parts, 512, 32, cast, torch.float32)
+        again = unpacked(*parts, (512, 32), cast)
         assert_identical(ops.pack_weight(again, cast, None), parts)
 
 
@@ -124,7 +126,7 @@ def test_a_bf16_weight_keeps_twelve_bits_through_copies_and_checkpoints(device):
     values = values_of(layer)
     layer.bfloat16()
     assert (layer.weight.dtype, values_of(layer).dtype) == (torch.bfloat16, torch.float32)
-    assert torch.equal(layer.weight.cpu(), values.bfloat16())
+    assert ((layer.weight.cpu() - values).abs() <= values.abs() * 2**-7).all()
     assert torch.equal(layer.weight.float().cpu(), values)
     for assign in (False, True):
         other = packed(torch.zeros_like(layer.weight))
@@ -135,22 +137,66 @@ def test_a_bf16_weight_keeps_twelve_bits_through_copies_and_checkpoints(device):
     assert type(layer.weight.detach().float()) is type(layer.weight.clone()) is torch.Tensor
 
 
-def test_state_dict_values_are_snapshots(device):
-    layer = packed(torch.ones(4, 4, device=device))
-    values_of(layer).zero_()
-    assert values_of(layer).min() == 1
+def test_state_dict_values_follow_the_weight_and_write_to_it(device):
+    layer = packed(torch.ones(4, 4, device=device).bfloat16())
+    values, kept = layer.state_dict()["weight"], copy.deepcopy(layer.state_dict())["weight"]
+    values[1:] *= 1 + 2**-10
+    assert layer.weight.float().sum() == 16 + 12 * 2**-10
+    nn.init.zeros_(layer.weight)
+    assert (values.sum(), kept.sum(), type(kept)) == (0, 16, torch.Tensor)
+    with pytest.raises(ValueError, match="read-only"):
+        values.numpy(force=True).fill(1)
 
 
-def test_a_frozen_weight_takes_one_byte_until_a_write_needs_more(device):
-    values = torch.randn(64, 64, device=device)
-    layer = packed(values, frozen=True)
-    layer.load_state_dict({"weight": 3 * values})
-    assert bytes_of(layer) == 4096 + 4
-    assert error(layer.weight, 3 * values) < 0.03
-    before = values_of(layer)
-    layer.weight.data += 0.01
-    assert bytes_of(layer) == 2 * 4096 + 4
-    assert (values_of(layer) - before).mean() == pytest.approx(0.01, rel=0.01)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_chain_of_writes_is_rounded_once(device, dtype):
+    layer = packed(torch.randn(256, 256, device=device, dtype=dtype))
+    for weight in (layer.weight, twin := torch.empty(256, 256, device=device)):
+        torch.manual_seed(0)
+        nn.init.trunc_normal_(weight, std=0.02)
+    assert error(values_of(layer), twin) < 2**-12
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_constant_decay_too_small_to_move_an_element_adds_up(device, compiled):
+    layer = packed(torch.randn(8, 8, device=device))
+    start = values_of(layer)
+    torch.compiler.reset()
+    decay = torch.compile(torch.mul, backend="aot_eager", fullgraph=True) if compiled else torch.mul
+    with torch.no_grad():
+        for _ in range(1000):
+            decay(layer.weight, 1 - 1e-6, out=layer.weight)
+            layer(start.to(device))
+    assert share(start - values_of(layer), 1e-3 * start) == pytest.approx(1, abs=0.25)
+
+
+@pytest.mark.parametrize(
+    "aside", [torch.clone, lambda w: w + 0, lambda w: w.new_empty(64, 64).copy_(w)]
+)
+def test_a_weight_that_is_set_aside_in_its_own_dtype_keeps_its_progress(device, aside):
+    layer = packed((0.1 * torch.randn(64, 64, device=device)).bfloat16())
+    start, optimizer = values_of(layer), ottava.optim.AdamW([layer.weight], 1e-5, weight_decay=0)
+    for _ in range(300):
+        layer.weight.data = aside(layer.weight.data)
+        layer.weight.grad = torch.ones_like(layer.weight)
+        optimizer.step()
+    assert (start - values_of(layer)).mean() == pytest.approx(3e-3, rel=0.05)
+
+
+@pytest.mark.parametrize("through", ["copy_", "state_dict", "load_state_dict"])
+def test_an_average_moves_as_the_true_one_does(device, through):
+    start = values_of(average := packed(0.1 * torch.randn(64, 64, device=device))).to(device)
+    target, x = start + 1e-3 * torch.randn_like(start), start[:1]
+    for _ in range(300):
+        if through == "copy_":
+            average.weight.data.copy_(average.weight.data.lerp(target, 0.001))
+        elif through == "state_dict":
+            average.state_dict()["weight"].lerp_(target, 0.001)
+        else:
+            average.load_state_dict({"weight": average.state_dict()["weight"].lerp(target, 0.001)})
+        average(x)
+    moved = average.weight - start
+    assert share(moved, (1 - 0.999**300) * (target - start)) == pytest.approx(1, abs=0.05)
 
 
 def test_freezing_loses_nothing_until_the_next_convert(device):
@@ -182,10 +228,13 @@ def test_operators_refuse_what_does_not_fit(device):
         lambda: ops.pack_weight(values.double(), cast, None),
         lambda: ops.pack_weight(values, cast, clock),
         lambda: ops.pack_weight(values, "e4m3/0x0/pow2", None),
-        lambda: ops.unpack_weight(codes[1:], remainder, 8, 40, cast, torch.float32),
-        lambda: ops.unpack_weight(codes, remainder[1:], 8, 40, cast, torch.float32),
-        lambda: ops.unpack_weight(codes, remainder, -8, -40, cast, torch.float32),
-        lambda: ops.unpack_weight(codes, remainder, 8, 40, cast, torch.int8),
+        lambda: ops.pack_weight(values, f"{cast}/broad@0x0", None),
+        lambda: unpacked(codes[1:], remainder, (8, 40), cast),
+        lambda: unpacked(codes, remainder[1:], (8, 40), cast),
+        lambda: unpacked(codes, remainder, (-8, -40), cast),
+        lambda: ops.unpack_weight(codes, remainder, 8, 40, cast, 0, 320, torch.int8, None),
+        lambda: ops.unpack_weight(codes, remainder, 8, 40, cast, 1, 320, torch.float32, None),
+        lambda: ops.unpack_weight(codes, remainder, 8, 40, cast, -1, 2, torch.float32, None),
         lambda: ops.transpose_weight(codes, remainder.float(), 8, 40, cast),
         lambda: ops.refresh_form(values, clock.int(), ledger[:24], codes, cast, False),
         lambda: ops.refresh_form(values, clock, ledger, codes, cast, False),

@@ -63,7 +63,7 @@ def test_a_packed_step_is_the_fp32_step_rounded_once(device, recipe, states):
 def test_updates_far_under_a_step_add_up(device):
     layer = nn.Linear(128, 128, False, device, torch.bfloat16)
     nn.init.uniform_(layer.weight, 1, 2)
-    start = ottava.convert(layer, weights="packed").state_dict()["weight"]
+    start = ottava.convert(layer, weights="packed").weight.detach().float()
     optimizer = AdamW(layer.parameters(), 1e-5, weight_decay=0, states="fp32")
     layer.weight.grad = torch.ones_like(layer.weight)
     for _ in range(100):
@@ -73,7 +73,7 @@ def test_updates_far_under_a_step_add_up(device):
 
 def test_weights_without_updates_do_not_drift(device, recipe):
     layer = ottava.convert(nn.Linear(64, 40, False, device), recipe, weights="packed")
-    start = layer.state_dict()["weight"]
+    start = layer.weight.detach().clone()
     optimizer = AdamW(layer.parameters(), 0.02, weight_decay=0)
     layer.weight.grad = torch.zeros_like(layer.weight)
     layer.weight.grad[0, 0] = -1  # takes the scale up twice
@@ -84,7 +84,7 @@ def test_weights_without_updates_do_not_drift(device, recipe):
 
 def test_a_skipped_step_leaves_a_packed_weight_alone(device):
     layer = ottava.convert(nn.Linear(64, 40, False, device), "mxfp8", weights="packed")
-    start = layer.state_dict()
+    start = copy.deepcopy(layer.state_dict())
     layer.weight.grad = torch.full_like(layer.weight, float("inf"))
     AdamW(layer.parameters()).step()
     assert_identical(layer.state_dict(), start)

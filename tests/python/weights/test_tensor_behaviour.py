@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import ottava
 from ottava.functional import linear
 from ottava.weights import backward_operand, forward_operand, hold, mode_of
-from reference import assert_identical, error, passes
+from reference import assert_identical, error, is_saved_as_plain_tensors, passes
 
 
 class Tied(nn.Module):
@@ -56,7 +56,7 @@ def test_tied_weights_train_move_save_and_load(device, mode):
     plain = ottava.convert(Tied().to(device), "rowwise")
     model = ottava.convert(copy.deepcopy(plain), "rowwise", weights=mode)
     state = model.state_dict()
-    assert {type(value) for value in state.values()} == {torch.Tensor}
+    assert is_saved_as_plain_tensors(state)
     assert state["head.weight"].data_ptr() == state["embedding.weight"].data_ptr()
     plain.load_state_dict(state)
     tokens = torch.arange(20, device=device)
@@ -83,7 +83,7 @@ def test_copies_are_equal_and_independent(device, mode, clone, frozen):
     assert other.head.weight is other.embedding.weight
     assert ottava.summary(other).layers[0].bytes == ottava.summary(model).layers[0].bytes
     assert other.head.weight.requires_grad != frozen
-    assert type(other.state_dict()["embedding.weight"]) is torch.Tensor
+    assert is_saved_as_plain_tensors(other.state_dict())
     nn.init.zeros_(other.bfloat16().head.weight)
     assert torch.equal(model(tokens), before)
 
@@ -96,6 +96,15 @@ def test_state_dicts_are_ordinary(device, mode):
     assert model.state_dict(keep_vars=True)["weight"] is model.weight
     with pytest.raises(RuntimeError, match="size mismatch"):
         model.load_state_dict(nn.Linear(21, 12).state_dict())
+
+
+def test_tied_weights_stay_tied_when_they_are_assigned(device, mode):
+    model = ottava.convert(Tied().to(device), weights=mode)
+    for state in (copy.deepcopy(model.state_dict()), model.state_dict()):
+        model.load_state_dict(state, assign=True)
+        model.embedding.weight.data.add_(1)
+        assert torch.equal(model.head.weight, model.embedding.weight)
+        assert mode_of(model.head.weight) == mode
 
 
 @pytest.mark.parametrize("how", ["to_empty", "assign"])

@@ -55,6 +55,8 @@ WRITES = {
     "data =": assign_data,
     "data +=": add_to_data,
     "data.copy_": lambda layer, t: layer.weight.data.copy_(t),
+    "copy.copy": lambda layer, t: copy.copy(layer.weight).add_(t),
+    "state_dict": lambda layer, t: layer.state_dict()["weight"].add_(t),
     "slice": lambda layer, t: layer.weight[3:9, ::2].add_(t[3:9, ::2]),
     "transpose": lambda layer, t: layer.weight.t()[7].zero_(),
     "chunk": lambda layer, t: layer.weight.detach().chunk(2)[1].mul_(-3),
@@ -71,9 +73,11 @@ WRITES = {
 
 
 def fresh(layer, recipe, mode):
-    other = nn.Linear(*SHAPE[::-1], False, layer.weight.device)
-    other.load_state_dict(layer.state_dict())
-    return ottava.convert(other, recipe, weights=mode)
+    other = ottava.convert(
+        nn.Linear(*SHAPE[::-1], False, layer.weight.device), recipe, weights=mode
+    )
+    other.load_state_dict(copy.deepcopy(layer.state_dict()))
+    return other
 
 
 def check_passes(layer, recipe, mode):

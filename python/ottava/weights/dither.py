@@ -1,0 +1,37 @@
+"""Which dither a weight is rounded under; see include/ottava/dither.h."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ottava._ops import ops
+
+_SAMPLE_RUNS, _RUN = 512, 256
+
+
+class Dither(NamedTuple):
+    """The default suits weights that were born in fp32, bf16 or fp16.
+
+    Attributes:
+        wide: whether the thresholds span a whole gap, as weights that were born in FP8 need.
+        origin: the row and column at which a tensor-parallel shard starts in its weight.
+    """
+
+    wide: bool = False
+    origin: tuple[int, int] = (0, 0)
+
+    def added_to(self, cast: str) -> str:
+        """The text of a weight's cast with this dither."""
+        if self == Dither():
+            return cast
+        return f"{cast}/{'wide' if self.wide else 'narrow'}@{self.origin[0]}x{self.origin[1]}"
+
+
+def is_coarse(values: Tensor) -> bool:
+    """Whether these values need a wide dither. Waits for the device."""
+    if values.is_meta:
+        return False
+    sample = values.detach().reshape(-1)
+    if len(sample) > _SAMPLE_RUNS * _RUN:
+        sample = sample.unfold(0, _RUN, len(sample) // _SAMPLE_RUNS)
+    return bool(ops.is_coarse(sample.cpu()))
