@@ -1,4 +1,4 @@
-"""The weights that the forward pass sees follow the stored ones, whatever grid they were born on."""
+"""The weights that the forward pass sees follow the stored ones, whatever their first grid."""
 
 import copy
 import io
