@@ -14,12 +14,12 @@ inline constexpr int64_t kHalvesBlock = 1024;
 void propose_exponents(const Context& context, const Matrix& values, const Matrix& exponents);
 
 /// Leaves room in the fp16 `halves` for a sum of `terms` of them.
-void encode_halves(const Context& context, const Matrix& values, const Matrix& exponents,
-                   int64_t terms, const Matrix& halves);
+void encode_scaled_fp16(const Context& context, const Matrix& values, const Matrix& exponents,
+                        int64_t terms, const Matrix& halves);
 
 /// The reverse, times a `factor` that could underflow if it were applied in fp16.
-void decode_halves(const Context& context, const Matrix& halves, const Matrix& exponents,
-                   int64_t terms, float factor, const Matrix& values);
+void decode_scaled_fp16(const Context& context, const Matrix& halves, const Matrix& exponents,
+                        int64_t terms, float factor, const Matrix& values);
 
 /// to = from * multiplier(its block's exponent), in fp32 and rounded once.
 struct HalvesJob {

@@ -102,9 +102,17 @@ struct Quantized {
   }
 };
 
-/// The operand layout: one 16-byte aligned buffer that a product reads as it is. Padded,
-/// row-major codes come first, then the scales in the order that cuBLASLt wants: column-major
-/// for blocks of one row, else row-major, with rows of 128x128 blocks padded to four scales.
+/// An operand is one 16-byte aligned buffer that a GEMM reads as it is. Padded, row-major codes
+/// come first, then the scales in the order that cuBLASLt wants: column-major for blocks of one
+/// row, else row-major.
+struct OperandLayout {
+  int64_t padding = kPadding;      ///< both sides of the codes are multiples of this
+  Block block;                     ///< each has one scale, also where it covers only padding
+  int64_t scale_row_multiple = 1;  ///< each row of scales is padded to a multiple of this many
+  DType scale_dtype = DType::kF32;
+};
+
+OperandLayout operand_layout(const CastSpec& spec);
 int64_t operand_bytes(int64_t rows, int64_t cols, const CastSpec& spec);
 Quantized operand_view(void* buffer, int64_t rows, int64_t cols, const CastSpec& spec);
 

@@ -55,6 +55,6 @@ Recipe folded(const Recipe& recipe);
 Recipe resolve(const Context& context, const Recipe& recipe);
 
 /// How many of a layer's three products this recipe, as it is, runs on FP8 tensor cores.
-int native_products(const Context& context, const Recipe& recipe);
+int native_gemms(const Context& context, const Recipe& recipe);
 
 }  // namespace ottava

@@ -46,7 +46,7 @@ def _(
     return a.new_empty((matrix_shape(a.shape)[0], matrix_shape(b_t.shape)[0]), dtype=dtype)
 
 
-@register_fake("ottava::pack_operand")
+@register_fake("ottava::to_operand_layout")
 def _(codes: Tensor, scales: Tensor, cast: str) -> Tensor:
     return codes.new_empty(operand_bytes(*matrix_shape(codes.shape), Cast.parse(cast)))
 

@@ -146,7 +146,7 @@ def _how_it_runs(layer: Float8Layer) -> str:
     if device.type == "meta":
         return "not on a device yet"
     running = layer.recipe.on(device)
-    native = ops.native_products(running.text, device)
+    native = ops.native_gemms(running.text, device)
     if native == 0:
         return f"FP8 values, decoded for the product on {device.type}"
     note = "FP8 tensor cores" if native == 3 else f"FP8 tensor cores for {native} of 3 products"

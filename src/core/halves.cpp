@@ -42,13 +42,13 @@ void propose_exponents(const Context& context, const Matrix& values, const Matri
   propose_scales(context, {values}, kScaleRule, exponents);
 }
 
-void encode_halves(const Context& context, const Matrix& values, const Matrix& exponents,
-                   int64_t terms, const Matrix& halves) {
+void encode_scaled_fp16(const Context& context, const Matrix& values, const Matrix& exponents,
+                        int64_t terms, const Matrix& halves) {
   run(context, {.from = values, .to = halves, .exponents = exponents, .room = room_for(terms)});
 }
 
-void decode_halves(const Context& context, const Matrix& halves, const Matrix& exponents,
-                   int64_t terms, float factor, const Matrix& values) {
+void decode_scaled_fp16(const Context& context, const Matrix& halves, const Matrix& exponents,
+                        int64_t terms, float factor, const Matrix& values) {
   run(context, {.from = halves,
                 .to = values,
                 .exponents = exponents,

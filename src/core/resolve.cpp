@@ -44,7 +44,7 @@ Recipe resolve(const Context& context, const Recipe& recipe) {
   return capabilities(context).fp8_block_scales ? folded(recipe) : recipe;
 }
 
-int native_products(const Context& context, const Recipe& recipe) {
+int native_gemms(const Context& context, const Recipe& recipe) {
   return count_native(capabilities(context), recipe);
 }
 

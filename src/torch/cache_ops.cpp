@@ -44,13 +44,13 @@ bool is_coarse_op(Tensor sample) {
 
 STABLE_TORCH_LIBRARY_FRAGMENT(ottava, library) {
   library.def(
-      "refresh_form(Tensor values, Tensor clock, Tensor ledger, Tensor form, str cast, "
+      "refresh_cache(Tensor values, Tensor clock, Tensor version, Tensor operand, str cast, "
       "bool transposed) -> Tensor");
   library.def("is_coarse(Tensor sample) -> bool");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(ottava, CompositeExplicitAutograd, library) {
-  library.impl("refresh_form", TORCH_BOX(&refresh_op));
+  library.impl("refresh_cache", TORCH_BOX(&refresh_op));
   library.impl("is_coarse", TORCH_BOX(&is_coarse_op));
 }
 

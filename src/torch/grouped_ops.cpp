@@ -222,7 +222,7 @@ std::tuple<bool, int64_t> plan(const std::string& text, Device device, ScalarTyp
                                     float_dtype(dtype, "the input"), training)) {
     return {true, training ? kPadding : 1};
   }
-  return {false, training && native_products(context, recipe) > 0 ? group_alignment(recipe) : 1};
+  return {false, training && native_gemms(context, recipe) > 0 ? group_alignment(recipe) : 1};
 }
 
 }  // namespace

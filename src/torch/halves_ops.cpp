@@ -27,33 +27,34 @@ Tensor encode(const Tensor& values, const Tensor& exponents, int64_t terms) {
   const TorchContext context(values);
   const Matrix matrix = float_view(context, values, "the values");
   Tensor halves = context.empty({matrix.rows, matrix.cols}, DType::kF16);
-  encode_halves(context, matrix, exponents_view(context, exponents), terms,
-                float_view(context, halves, "the halves"));
+  encode_scaled_fp16(context, matrix, exponents_view(context, exponents), terms,
+                     float_view(context, halves, "the halves"));
   return halves;
 }
 
 void decode(const Tensor& values, const Tensor& halves, const Tensor& exponents, int64_t terms,
             double factor) {
   const TorchContext context(values);
-  decode_halves(context, float_view(context, halves, "the halves"),
-                exponents_view(context, exponents), terms, static_cast<float>(factor),
-                float_view(context, values, "the values"));
+  decode_scaled_fp16(context, float_view(context, halves, "the halves"),
+                     exponents_view(context, exponents), terms, static_cast<float>(factor),
+                     float_view(context, values, "the values"));
 }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(ottava, library) {
   library.def("propose_exponents(Tensor values) -> Tensor");
-  library.def("encode_halves(Tensor values, Tensor exponents, int terms) -> Tensor");
+  library.def("encode_scaled_fp16(Tensor values, Tensor exponents, int terms) -> Tensor");
   library.def(
-      "decode_halves(Tensor(a!) values, Tensor halves, Tensor exponents, int terms, float factor) "
+      "decode_scaled_fp16(Tensor(a!) values, Tensor halves, Tensor exponents, int terms, float "
+      "factor) "
       "-> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(ottava, CompositeExplicitAutograd, library) {
   library.impl("propose_exponents", TORCH_BOX(&propose));
-  library.impl("encode_halves", TORCH_BOX(&encode));
-  library.impl("decode_halves", TORCH_BOX(&decode));
+  library.impl("encode_scaled_fp16", TORCH_BOX(&encode));
+  library.impl("decode_scaled_fp16", TORCH_BOX(&decode));
 }
 
 }  // namespace ottava::binding

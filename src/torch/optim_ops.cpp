@@ -56,10 +56,11 @@ void add_squared_norm_op(const Tensor& total, Tensors gradients, const Tensors& 
                           typed_data<double>(context, total, ScalarType::Double, "the total"));
 }
 
-Tensor judge_step_op(const Tensor& squared_norm, const OptionalTensor& skips, double max_norm,
-                     const OptionalTensor& loss_scale, const OptionalTensor& overflow) {
+Tensor compute_step_status_op(const Tensor& squared_norm, const OptionalTensor& skips,
+                              double max_norm, const OptionalTensor& loss_scale,
+                              const OptionalTensor& overflow) {
   const TorchContext context(squared_norm);
-  Tensor verdict = context.empty({kVerdictFloats}, DType::kF32);
+  Tensor status = context.empty({kVerdictFloats}, DType::kF32);
   optim::Judgement judgement{
       .squared_norm = typed_data<double>(context, squared_norm, ScalarType::Double, "the norm"),
       .loss_scale = optional_number(context, loss_scale, "the loss scale"),
@@ -220,11 +221,12 @@ STABLE_TORCH_LIBRARY_FRAGMENT(ottava, library) {
       "add_squared_norm(Tensor(a!) total, Tensor[] gradients, Tensor[] scales, float weight) "
       "-> ()");
   library.def(
-      "judge_step(Tensor squared_norm, Tensor(a!)? skips, float max_norm, Tensor? loss_scale, "
+      "compute_step_status(Tensor squared_norm, Tensor(a!)? skips, float max_norm, Tensor? "
+      "loss_scale, "
       "Tensor? overflow) -> Tensor");
   library.def(
       "adamw_update(Tensor(a!)[] parameters, Tensor[] gradients, Tensor[] scales, "
-      "Tensor(b!)[] moments, Tensor(c!)[] steps, int[] offsets, Tensor verdict, "
+      "Tensor(b!)[] moments, Tensor(c!)[] steps, int[] offsets, Tensor status, "
       "Tensor? device_lr, float[] numbers, str states, bool amsgrad, bool maximize, "
       "Tensor(d!)[] masters) -> ()");
   library.def("decode_moments(Tensor moments, int count, str states, bool amsgrad) -> Tensor");
@@ -237,7 +239,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(ottava, library) {
 STABLE_TORCH_LIBRARY_IMPL(ottava, CompositeExplicitAutograd, library) {
   library.impl("state_bytes", TORCH_BOX(&state_bytes_op));
   library.impl("add_squared_norm", TORCH_BOX(&add_squared_norm_op));
-  library.impl("judge_step", TORCH_BOX(&judge_step_op));
+  library.impl("compute_step_status", TORCH_BOX(&compute_step_status_op));
   library.impl("adamw_update", TORCH_BOX(&adamw_update_op));
   library.impl("decode_moments", TORCH_BOX(&decode_moments_op));
   library.impl("encode_moments", TORCH_BOX(&encode_moments_op));

@@ -112,7 +112,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(ottava, library) {
   library.def(
       "adamw_update_packed(Tensor(a!)[] codes, Tensor(b!)[] remainders, int[] sides, str casts, "
       "Tensor[] gradients, Tensor[] scales, Tensor(c!)[] moments, Tensor(d!)[] steps, "
-      "int[] offsets, Tensor verdict, Tensor? device_lr, float[] numbers, str states, "
+      "int[] offsets, Tensor status, Tensor? device_lr, float[] numbers, str states, "
       "bool amsgrad, bool maximize) -> ()");
 }
 

@@ -31,7 +31,7 @@ std::string resolve_recipe(const std::string& recipe, Device device) {
 }
 
 int64_t count_native_products(const std::string& recipe, Device device) {
-  return native_products(TorchContext(device), parse_recipe(recipe));
+  return native_gemms(TorchContext(device), parse_recipe(recipe));
 }
 
 }  // namespace
@@ -44,7 +44,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(ottava, library) {
   library.def("recipe_traits(str recipe) -> (bool, bool)");
   library.def("fold_recipe(str recipe) -> str");
   library.def("resolve_recipe(str recipe, Device device) -> str");
-  library.def("native_products(str recipe, Device device) -> int");
+  library.def("native_gemms(str recipe, Device device) -> int");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(ottava, CompositeExplicitAutograd, library) {
@@ -55,7 +55,7 @@ STABLE_TORCH_LIBRARY_IMPL(ottava, CompositeExplicitAutograd, library) {
   library.impl("recipe_traits", TORCH_BOX(&recipe_traits));
   library.impl("fold_recipe", TORCH_BOX(&fold_recipe));
   library.impl("resolve_recipe", TORCH_BOX(&resolve_recipe));
-  library.impl("native_products", TORCH_BOX(&count_native_products));
+  library.impl("native_gemms", TORCH_BOX(&count_native_products));
 }
 
 }  // namespace ottava::binding

@@ -20,11 +20,11 @@ Tensor rotate(Tensor input, Tensor cos, Tensor sin, bool backward) {
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(ottava, library) {
-  library.def("rotate(Tensor input, Tensor cos, Tensor sin, bool backward) -> Tensor");
+  library.def("rope(Tensor input, Tensor cos, Tensor sin, bool backward) -> Tensor");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(ottava, CompositeExplicitAutograd, library) {
-  library.impl("rotate", TORCH_BOX(&rotate));
+  library.impl("rope", TORCH_BOX(&rotate));
 }
 
 }  // namespace ottava::binding

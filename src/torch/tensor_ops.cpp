@@ -82,7 +82,7 @@ Tensor matmul_op(const Tensor& a, const OptionalTensor& a_scales, const std::str
   return out;
 }
 
-Tensor pack_operand(const Tensor& codes, const Tensor& scales, const std::string& text) {
+Tensor to_operand_layout(const Tensor& codes, const Tensor& scales, const std::string& text) {
   const TorchContext context(codes);
   const CastSpec spec = parse_cast(text);
   const Quantized from = quantized_view(context, codes, scales, spec, "the input");
@@ -104,14 +104,14 @@ STABLE_TORCH_LIBRARY_FRAGMENT(ottava, library) {
   library.def(
       "matmul(Tensor a, Tensor? a_scales, str a_cast, Tensor b_t, Tensor? b_scales, str b_cast, "
       "Tensor? bias, ScalarType dtype) -> Tensor");
-  library.def("pack_operand(Tensor codes, Tensor scales, str cast) -> Tensor");
+  library.def("to_operand_layout(Tensor codes, Tensor scales, str cast) -> Tensor");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(ottava, CompositeExplicitAutograd, library) {
   library.impl("quantize", TORCH_BOX(&quantize_op));
   library.impl("dequantize", TORCH_BOX(&dequantize_op));
   library.impl("matmul", TORCH_BOX(&matmul_op));
-  library.impl("pack_operand", TORCH_BOX(&pack_operand));
+  library.impl("to_operand_layout", TORCH_BOX(&to_operand_layout));
 }
 
 }  // namespace ottava::binding

@@ -32,9 +32,9 @@ class _Route(NamedTuple):
 
 
 _OPERATORS = {
-    "refresh_form": _Route("weight", "values", "form"),
+    "refresh_cache": _Route("weight", "values", "operand"),
     "transpose_weight": _Route("weight", "codes", 0),
-    "pack_operand": _Route("weight", "codes", 0),
+    "to_operand_layout": _Route("weight", "codes", 0),
     "cast_shard": _Route("shard", "values"),
     "linear_forward": _Route("forward", "weight", 2),
     "grouped_forward": _Route("forward", "weight", 2),

@@ -19,7 +19,7 @@ def _fp8_cast(text: str, role: int) -> Cast:
 
 
 register_without_result(
-    "ottava::propose_scales", "ottava::cast_shard", "ottava::matmul_into", "ottava::decode_halves"
+    "ottava::propose_scales", "ottava::cast_shard", "ottava::matmul_into", "ottava::decode_scaled_fp16"
 )
 
 
@@ -29,7 +29,7 @@ def _(values: Tensor) -> Tensor:
     return values.new_empty(grid, dtype=torch.uint8)
 
 
-@register_fake("ottava::encode_halves")
+@register_fake("ottava::encode_scaled_fp16")
 def _(values: Tensor, exponents: Tensor, terms: int) -> Tensor:
     return values.new_empty(matrix_shape(values.shape), dtype=torch.float16)
 

@@ -69,7 +69,7 @@ class GatheredWeight(Tensor):
             raise RuntimeError("a layer's recipe cannot change after fully_shard: convert it first")
         if self.source is not None:
             operand = self.source.operand(transposed)
-            return (ops.pack_operand(*operand, self.cast), None) if transposed else operand
+            return (ops.to_operand_layout(*operand, self.cast), None) if transposed else operand
         rows, cols = matrix_shape(self.shape)
         if transposed:
             rows, cols = cols, rows
@@ -131,7 +131,7 @@ def _source(handle: Tensor) -> Source:
 def _operand(
     handle: Tensor, cast: str, transposed: bool, rows: int, cols: int, device: torch.device
 ) -> Tensor:
-    buffer: Tensor = ops.pack_operand(*_source(handle).operand(transposed), cast)
+    buffer: Tensor = ops.to_operand_layout(*_source(handle).operand(transposed), cast)
     return buffer
 
 

@@ -22,14 +22,14 @@ def _encode(rows: Tensor, group: dist.ProcessGroup) -> tuple[Tensor, Tensor]:
     """Rows in fp16, under exponents that all ranks share and that leave room for their sum."""
     exponents = ops.propose_exponents(rows)
     take_largest(exponents, group)
-    return ops.encode_halves(rows, exponents, group.size()), exponents
+    return ops.encode_scaled_fp16(rows, exponents, group.size()), exponents
 
 
 def all_reduce_in_fp16(flat: Tensor, group: dist.ProcessGroup, factor: float = 1) -> None:
     """Replaces a vector by its sum over the ranks, times `factor`."""
     halves, exponents = _encode(flat, group)
     dist.all_reduce(halves, group=group)
-    ops.decode_halves(flat, halves, exponents, group.size(), factor)
+    ops.decode_scaled_fp16(flat, halves, exponents, group.size(), factor)
 
 
 def _factor(op: Any, group: dist.ProcessGroup) -> float:
@@ -105,7 +105,7 @@ class _ReduceScatter:
         total = torch.empty_like(halves[0])
         dist.reduce_scatter_tensor(total, halves.view(-1), group=group)
         own = exponents[group.rank()]
-        ops.decode_halves(output_tensor, total, own, group.size(), _factor(op, group))
+        ops.decode_scaled_fp16(output_tensor, total, own, group.size(), _factor(op, group))
 
 
 def reduce_in_fp16(model: nn.Module) -> None:

@@ -47,7 +47,7 @@ class Operand(NamedTuple):
         """Laid out so that several products need not each transpose it."""
         if self.scales is None or self.data.is_contiguous():
             return self
-        return Operand(ops.pack_operand(*self), None, self.cast)
+        return Operand(ops.to_operand_layout(*self), None, self.cast)
 
 
 def multiply(

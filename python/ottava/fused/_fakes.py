@@ -44,7 +44,7 @@ def _(
     )
 
 
-@register_fake("ottava::rotate")
+@register_fake("ottava::rope")
 def _(input: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
     return input.new_empty(input.shape)
 

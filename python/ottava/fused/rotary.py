@@ -20,7 +20,7 @@ from ottava.fused.conditions import is_local
 from ottava.fused.known import is_transformers_own
 
 _NAME = "apply_rotary_pos_emb"
-_rotate = ops.rotate.default
+_rotate = ops.rope.default
 
 
 def _turn(heads: Tensor, cos: Tensor, sin: Tensor, backward: bool = False) -> Tensor:

@@ -14,7 +14,7 @@ register_without_result(
 )
 
 
-@register_fake("ottava::judge_step")
+@register_fake("ottava::compute_step_status")
 def _(squared_norm: Tensor, *others: object) -> Tensor:
     return squared_norm.new_empty(_VERDICT_FLOATS, dtype=torch.float32)
 

@@ -181,7 +181,7 @@ class AdamW(Optimizer):
             x.to(total.device, torch.float32) if torch.is_tensor(x) else None
             for x in (scale, overflow)
         )
-        self._verdict = ops.judge_step(
+        self._verdict = ops.compute_step_status(
             total,
             self._skips.counts(total.device),
             math.inf if max_norm is None else max_norm,
@@ -227,7 +227,7 @@ class AdamW(Optimizer):
         # Before the update, so that after an exception step() cannot apply the gradient again.
         self._stepped[parameter] = total
         parameter.grad = SpentGradient(gradient, total)
-        batch.update(ops.judge_step(total, None, math.inf, None, None))
+        batch.update(ops.compute_step_status(total, None, math.inf, None, None))
 
     # Saving and loading
 

@@ -25,7 +25,7 @@ class SkipCounter:
         return int(self._counts[0])
 
     def counts(self, device: torch.device) -> Tensor:
-        """The steps skipped in all and in a row, for `judge_step` to advance."""
+        """The steps skipped in all and in a row, for `compute_step_status` to advance."""
         if self._counts.device != device:
             on_host = self._counts.cpu()
             self._on_host = on_host.pin_memory() if device.type == "cuda" else on_host

@@ -52,7 +52,7 @@ def render(
 ) -> str:
     """Return the page."""
     name = "no FP8 layers" if settings.recipe == NO_RECIPE else settings.recipe
-    native = run.report and ops.native_products(Recipe.named(name).on(device).text, device)
+    native = run.report and ops.native_gemms(Recipe.named(name).on(device).text, device)
     flags = " ".join(f"<code>{escape(shlex.join(flag))}</code>" for flag in _flags(settings, data))
     speed_note = (
         "Small layers gain no speed from FP8; try a larger --width."

@@ -13,14 +13,14 @@ from ottava._meta import register_fake
 from ottava._ops import ops
 from ottava.weights.store import Layout, Operand, Store, is_traced, runs_once
 
-_refresh = ops.refresh_form.default
+_refresh = ops.refresh_cache.default
 
 _LEDGER_BYTES = 24  # see include/ottava/cache.h
 _LOAN = -1 << 63  # the clock's sign bit, set while others can write to the values
 _OWN_REFERENCES = 2  # to a storage: the tensor's, and the Python object's that is asked
 
 
-@register_fake("ottava::refresh_form")
+@register_fake("ottava::refresh_cache")
 def _(
     values: Tensor, clock: Tensor, ledger: Tensor, form: Tensor, cast: str, transposed: bool
 ) -> Tensor:

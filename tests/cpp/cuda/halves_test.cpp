@@ -19,8 +19,8 @@ std::array<ScratchMatrix, 2> round_trip(DeviceType device, DType dtype, int64_t 
   const ScratchMatrix halves = make_matrix(context, DType::kF16, 3, cols, placement);
   const ScratchMatrix decoded = make_matrix(context, dtype, 3, cols, placement);
   propose_exponents(context, values, exponents);
-  encode_halves(context, values, exponents, 3, halves);
-  decode_halves(context, halves, exponents, 3, 1.0F / 3, decoded);
+  encode_scaled_fp16(context, values, exponents, 3, halves);
+  decode_scaled_fp16(context, halves, exponents, 3, 1.0F / 3, decoded);
   synchronize();
   return {halves, decoded};
 }

@@ -106,7 +106,7 @@ TEST(CudaCapabilities, EachGpuRunsItsRecipesNatively) {
     const TestContext context(DeviceType::kCuda, gpu);
     std::set<std::string> names;
     for (const std::string& name : recipe_names()) {
-      if (native_products(context, resolve(context, parse_recipe(name))) == 3) names.insert(name);
+      if (native_gemms(context, resolve(context, parse_recipe(name))) == 3) names.insert(name);
     }
     return names;
   };

@@ -62,7 +62,7 @@ _kept = []
 
 
 def _call_the_rest(device):
-    torch.ops.ottava.rotate(
+    torch.ops.ottava.rope(
         torch.randn(2, 3, 40, device=device), *torch.randn(2, 1, 3, 20, device=device), True
     )
     x = torch.randn(40, 24, device=device)
@@ -71,7 +71,7 @@ def _call_the_rest(device):
     ottava.matmul(q, q.t(), x[:, 0].contiguous())
     q.dequantize()
     ottava.quantize(x, scale=x.abs().max())
-    ops.pack_operand(q.codes, q.scales, cast)
+    ops.to_operand_layout(q.codes, q.scales, cast)
     ops.is_coarse(x.flatten().cpu())
     ops.decode_moments(ops.encode_moments(x[:2].clone(), "fp8"), 24, "fp8", False)
 
@@ -83,7 +83,7 @@ def _call_the_rest(device):
         ops.cast_operand(x, recipe, 0, state, True, True, True, *bases)
     ops.matmul_into(x.new_zeros(40, 40), q.codes, q.scales, cast, x, None, "", None, x.dtype, 0)
     exponents = ops.propose_exponents(x)
-    ops.decode_halves(x.clone(), ops.encode_halves(x, exponents, 3), exponents, 3, 0.5)
+    ops.decode_scaled_fp16(x.clone(), ops.encode_scaled_fp16(x, exponents, 3), exponents, 3, 0.5)
     ops.adamw_update(
         [x.bfloat16()], [x.half()], [x.new_ones(1)],
         [x.new_zeros(ops.state_bytes(x.numel(), "fp8", True), dtype=torch.uint8)],

@@ -22,7 +22,7 @@ from checking.operator_calls import (
 REFUSALS = (ValueError, TypeError, RuntimeError, IndexError, MemoryError, AttributeError)
 
 # It fills a cache. Were that declared, compiled code would copy the cache and drop the result.
-HIDDEN_WRITES = {"refresh_form": {"ledger", "form"}}
+HIDDEN_WRITES = {"refresh_cache": {"version", "operand"}}
 
 
 def calls_of(name, device):

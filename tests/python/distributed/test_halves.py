@@ -20,10 +20,10 @@ def test_halves_are_rounded_once_each_way(device, dtype, cols, terms, room):
     reference.assert_identical(powers.cpu(), expected)
 
     scales = room * powers.repeat_interleave(1024, 1)[:, :cols]
-    halves = ops.encode_halves(values, exponents, terms)
+    halves = ops.encode_scaled_fp16(values, exponents, terms)
     reference.assert_identical(halves, (values / scales).half())
     assert (halves * terms).isfinite().all()
-    ops.decode_halves(values, halves, exponents, terms, 1 / 3)
+    ops.decode_scaled_fp16(values, halves, exponents, terms, 1 / 3)
     reference.assert_identical(values, (halves * (scales * (1 / 3))).to(dtype))
 
 
@@ -32,7 +32,7 @@ def test_a_value_that_is_not_finite_spoils_its_block_alone(device, bad):
     values = torch.ones(1030, device=device)
     values[5] = bad
     exponents = ops.propose_exponents(values)
-    ops.decode_halves(values, ops.encode_halves(values, exponents, 2), exponents, 2, 1)
+    ops.decode_scaled_fp16(values, ops.encode_scaled_fp16(values, exponents, 2), exponents, 2, 1)
     assert values[:1024].isnan().all()
     assert values[1024:].eq(1).all()
 
@@ -40,8 +40,8 @@ def test_a_value_that_is_not_finite_spoils_its_block_alone(device, bad):
 def test_rows_may_be_empty(device):
     values = torch.ones(2, 0, device=device)
     exponents = ops.propose_exponents(values)
-    halves = ops.encode_halves(values, exponents, 2)
-    ops.decode_halves(values, halves, exponents, 2, 1)
+    halves = ops.encode_scaled_fp16(values, exponents, 2)
+    ops.decode_scaled_fp16(values, halves, exponents, 2, 1)
     assert exponents.shape == halves.shape == (2, 0)
 
 
@@ -49,12 +49,12 @@ def test_bad_arguments_are_named(device):
     x = torch.ones(2, 8, device=device)
     exponents = ops.propose_exponents(x)
     for cause, operator, *arguments in [
-        ("at least one term", ops.encode_halves, x, exponents, 0),
-        ("the exponents must", ops.encode_halves, x, exponents[:1], 2),
-        ("the exponents must", ops.encode_halves, x, exponents.float(), 2),
-        ("contiguous rows", ops.encode_halves, x[:, ::2], exponents, 2),
-        ("the halves must", ops.decode_halves, x, x, exponents, 2, 1),
-        ("the halves must", ops.decode_halves, x[:, 1:], x.half(), exponents, 2, 1),
+        ("at least one term", ops.encode_scaled_fp16, x, exponents, 0),
+        ("the exponents must", ops.encode_scaled_fp16, x, exponents[:1], 2),
+        ("the exponents must", ops.encode_scaled_fp16, x, exponents.float(), 2),
+        ("contiguous rows", ops.encode_scaled_fp16, x[:, ::2], exponents, 2),
+        ("the halves must", ops.decode_scaled_fp16, x, x, exponents, 2, 1),
+        ("the halves must", ops.decode_scaled_fp16, x[:, 1:], x.half(), exponents, 2, 1),
     ]:
         with pytest.raises((ValueError, RuntimeError), match=cause):
             operator(*arguments)

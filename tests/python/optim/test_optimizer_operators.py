@@ -113,7 +113,7 @@ def good_calls(device):
     return {
         ops.adamw_update: list(update.values()),
         ops.add_squared_norm: [total, [gradient], [number], 1.0],
-        ops.judge_step: [total, torch.tensor([0, 0], device=device), 1.0, number, number],
+        ops.compute_step_status: [total, torch.tensor([0, 0], device=device), 1.0, number, number],
         ops.decode_moments: [moments, 40, "fp8", False],
         ops.encode_moments: [torch.zeros(2, 40, device=device), "fp8"],
         ops.accumulate_gradient: [gradient.half(), number.clone(), gradient, 1.0, False],

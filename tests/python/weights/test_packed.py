@@ -236,10 +236,10 @@ def test_operators_refuse_what_does_not_fit(device):
         lambda: ops.unpack_weight(codes, remainder, 8, 40, cast, 1, 320, torch.float32, None),
         lambda: ops.unpack_weight(codes, remainder, 8, 40, cast, -1, 2, torch.float32, None),
         lambda: ops.transpose_weight(codes, remainder.float(), 8, 40, cast),
-        lambda: ops.refresh_form(values, clock.int(), ledger[:24], codes, cast, False),
-        lambda: ops.refresh_form(values, clock, ledger, codes, cast, False),
-        lambda: ops.refresh_form(values, clock, ledger[1:25], codes, cast, False),
-        lambda: ops.refresh_form(values, clock, ledger[:24], codes[16:], cast, False),
+        lambda: ops.refresh_cache(values, clock.int(), ledger[:24], codes, cast, False),
+        lambda: ops.refresh_cache(values, clock, ledger, codes, cast, False),
+        lambda: ops.refresh_cache(values, clock, ledger[1:25], codes, cast, False),
+        lambda: ops.refresh_cache(values, clock, ledger[:24], codes[16:], cast, False),
     ):
         with pytest.raises((RuntimeError, ValueError)):
             call()
