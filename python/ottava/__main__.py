@@ -2,6 +2,6 @@
 
 import sys
 
-from ottava.cli import main
+from ottava.tools.cli import main
 
 sys.exit(main())

@@ -10,15 +10,13 @@ from typing import Any
 import torch
 
 from ottava._ops import ops
+from ottava._ops.layout import WHOLE, Block
+from ottava._torch.compiler import constant_when_compiled
 
 RECIPES: tuple[str, ...] = tuple(ops.recipe_names())
 DEFAULT_RECIPE = "tensorwise"
 
-POWER_OF_TWO_RULES = ("pow2", "pow2-floor")
-MEASURED_RULES = ("amax", *POWER_OF_TWO_RULES)  # a scale follows its own block's amax
-
-Block = tuple[int, int]
-WHOLE: Block = (-1, -1)
+MEASURED_RULES = "amax", "pow2", "pow2-floor"  # a scale follows its own block's amax
 
 
 def _checked(operator: Callable[[str], str], text: str) -> str:
@@ -45,14 +43,6 @@ def as_block(block: object) -> Block:
             f"a block's sides must be positive integers, or -1 for a whole axis, not {block}"
         )
     return rows, cols
-
-
-def block_grid(block: Block, rows: int, cols: int) -> tuple[int, int]:
-    """How many blocks cover a matrix, down and across."""
-    return (
-        1 if block[0] == -1 else (rows + block[0] - 1) // block[0],
-        1 if block[1] == -1 else (cols + block[1] - 1) // block[1],
-    )
 
 
 def cast_text(format: str, block: Block, scale: str | float) -> str:
@@ -196,7 +186,7 @@ def _resolve(text: str, device: torch.device) -> str:
     return text if device.type == "meta" else str(ops.resolve_recipe(text, device))
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+@constant_when_compiled
 def resolved_text(text: str, device: torch.device) -> str:
     """The text of the recipe that runs on `device`: what the layer's operators take."""
     return _resolve(text, device)

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ottava._autograd import wants_derivative
 from ottava._ops import ops
-from ottava._shapes import matrix_shape
-from ottava.recipe import MEASURED_RULES, WHOLE, Block, as_block, block_grid, cast_text
+from ottava._ops.layout import WHOLE, Block, block_grid, matrix_shape
+from ottava._torch.autograd import wants_derivative
+from ottava.recipe import MEASURED_RULES, as_block, cast_text
 
 _TORCH_DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 _FORMATS = tuple(ops.format_names())
@@ -76,8 +76,8 @@ class Float8Tensor:
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The values, as an ordinary tensor."""
-        values: Tensor = ops.dequantize(*as_operand(self), dtype)
-        return values.view(self.shape)
+        codes, _, cast = as_operand(self)
+        return ops.dequantize(codes, self.scales, cast, dtype).view(self.shape)
 
     def as_float8(self) -> Tensor:
         """The codes as one of torch's float8 dtypes, without a copy and without the scales."""

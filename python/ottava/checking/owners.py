@@ -1,6 +1,7 @@
 """Whose work an operator is doing, told from the memory of its arguments.
 
-Nothing else tells layers apart in compiled code, where one graph may serve many of them.
+Nothing else tells layers apart in compiled code, where one graph may serve many of them. A tag
+would be a constant there, which compiles each layer anew, or an input that costs time in every run.
 """
 
 from collections import defaultdict
@@ -9,8 +10,9 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
-from ottava._dtensor import local_part
-from ottava.layer import Float8Layer
+from ottava._torch.dtensor import local_part
+from ottava._torch.modules import own_parameters
+from ottava.nn.layer import Float8Layer
 from ottava.weights.tensor import Float8Weight
 
 SHARING = " or "  # between the names of layers that share a weight
@@ -29,11 +31,11 @@ class Owner(NamedTuple):
     def weight(self) -> Any:
         """As it is now, since FSDP2 exchanges it. One that must first be computed is None."""
         own = vars(self.layer).get(self.attribute)
-        return local_part(self.layer._parameters.get(self.attribute, own))  # type: ignore[arg-type]
+        return local_part(own_parameters(self.layer).get(self.attribute, own))  # type: ignore[arg-type]
 
 
 class Owners:
-    """The FP8 layers of one model. `strays` counts the calls that no open check could place."""
+    """The FP8 layers of one model. No open check could place the `unattributed_calls`."""
 
     def __init__(self, model: nn.Module) -> None:
         self.all = [
@@ -42,33 +44,33 @@ class Owners:
             if isinstance(layer, Float8Layer)
             for attribute in layer.weight_names
         ]
-        self.strays = 0
+        self.unattributed_calls = 0
         self._by_address: dict[int, Owner] = {}
-        self._heirs: WeakKeyDictionary[object, Owner] = WeakKeyDictionary()
+        self._derived: WeakKeyDictionary[object, Owner] = WeakKeyDictionary()
 
-    def of(self, clue: object) -> Owner | None:
-        """The owner of a weight, of a part of one, or of an heir; or a layer's first."""
-        if isinstance(clue, nn.Module):
-            return next((self.of(o.weight) or o for o in self.all if o.layer is clue), None)
-        if owner := self.of_heir(clue):
+    def of(self, key: object) -> Owner | None:
+        """The owner of a weight, a part of one, or something linked to one; or a layer's first."""
+        if isinstance(key, nn.Module):
+            return next((self.of(o.weight) or o for o in self.all if o.layer is key), None)
+        if owner := self.of_derived(key):
             return owner
-        for address in _addresses(clue):
+        for address in _addresses(key):
             owner = self._by_address.get(address)
             if owner is None or address not in _addresses(owner.weight):
-                self._survey()
+                self._index_weights()
             return self._by_address.get(address)
         return None
 
-    def of_heir(self, heir: object) -> Owner | None:
-        key = _identity(heir)
-        return None if key is None else self._heirs.get(key)
+    def of_derived(self, derived: object) -> Owner | None:
+        key = _identity(derived)
+        return None if key is None else self._derived.get(key)
 
-    def bequeath(self, heir: object, owner: Owner | None) -> None:
+    def link(self, derived: object, owner: Owner | None) -> None:
         """Lets something that an operator made for a layer stand for it, while that lives."""
-        if owner is not None and (key := _identity(heir)) is not None:
-            self._heirs[key] = owner
+        if owner is not None and (key := _identity(derived)) is not None:
+            self._derived[key] = owner
 
-    def _survey(self) -> None:
+    def _index_weights(self) -> None:
         found = defaultdict(list)
         for owner in self.all:
             for address in _addresses(owner.weight):
@@ -99,7 +101,7 @@ def _addresses(weight: Any) -> list[int]:
     if isinstance(weight, Float8Weight):
         parts = [getattr(weight.store, weight.store.parts[0])]
     elif hasattr(weight, "fp8_operand"):  # gathered by FSDP2
-        parts = [weight.handle, *weight.source._forms.values()] if weight.source else []
+        parts = [weight.handle, *weight.source.tensors()] if weight.source else []
     else:
         parts = [weight]
     return [address for part in parts if is_real(part) and (address := part.data_ptr())]

@@ -1,12 +1,11 @@
 """A report as a figure: a line for each layer, and a panel for each measure."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullLocator
-
-from ottava.checking.report import Report
 
 # Okabe and Ito's colours, which colour-blind readers tell apart; shapes repeat the distinction.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#777777")
@@ -19,9 +18,10 @@ _PANELS_INCHES, _LETTER_INCHES = 9.5, 0.08
 Point = tuple[str, str, float]  # a layer, one of its operands or products, and a value
 
 
-def report_figure(report: Report, layers: int) -> Figure:
-    """Shows the `layers` worst layers, the worst on top."""
-    operands, products = report.operands, report.products
+def report_figure(
+    operands: Sequence[Any], products: Sequence[Any], against: str, layers: int
+) -> Figure:
+    """Shows the `layers` worst layers of a Report's rows, the worst on top."""
     names = list(dict.fromkeys([*(r.layer for r in operands), *(r.layer for r in products)]))
     names = names[:layers]
     width = _PANELS_INCHES + _LETTER_INCHES * max(map(len, names), default=0)
@@ -41,7 +41,7 @@ def report_figure(report: Report, layers: int) -> Figure:
         axes.xaxis.set_minor_locator(NullLocator())
 
     _draw(error, names, _PRODUCTS, ((r.layer, r.product, r.relative_error) for r in products))
-    baseline = "unquantised" if report.against == "bf16" else "the CPU reference"
+    baseline = "unquantised" if against == "bf16" else "the CPU reference"
     error.set(title="Worst product error", xlabel=f"against {baseline}")
     error.set_xlim(0, 1.1 * max([1e-9, *(row.relative_error for row in products)]))
     error.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{100 * value:.2g}%"))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ottava._tables import Table, aligned
+from ottava.conversion.tables import Table, aligned
 from ottava.recipe import Cast, Recipe
 
 if TYPE_CHECKING:
@@ -145,9 +145,9 @@ class Report:
 
     def plot(self, layers: int = 24) -> "Figure":
         """A matplotlib figure of the worst layers."""
-        from ottava.checking.plots import report_figure  # matplotlib is slow to import
+        from ottava.checking.plots import report_figure  # matplotlib is an extra
 
-        return report_figure(self, layers)
+        return report_figure(self.operands, self.products, self.against, layers)
 
     def operand_table(self) -> Table:
         """A heading, then a row of text for each operand."""

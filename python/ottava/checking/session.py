@@ -10,17 +10,18 @@ from numbers import Real
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from typing_extensions import Self
 
-from ottava._checks import require_module
 from ottava._ops import ops
+from ottava._ops.layout import WEIGHT
+from ottava._torch.process_groups import is_distributed
 from ottava.checking import tracking
 from ottava.checking.owners import SHARING, Owner, Owners
 from ottava.checking.report import OperandReport, ProductReport, Report
-from ottava.layer import Float8Layer
+from ottava.nn.checks import require_module
+from ottava.nn.layer import Float8Layer
 from ottava.recipe import Cast, Recipe
 from ottava.weights.store import Store
 from ottava.weights.tensor import Float8Weight
@@ -86,12 +87,12 @@ class Check:
         products = [ProductReport(**entry) for entry in found if "product" in entry]
         seen = {name for row in products for name in (row.layer, *row.layer.split(SHARING))}
         unseen = dict.fromkeys(owner.name for owner in owners.all if owner.name not in seen)
-        return Report(self._against, operands, products, list(unseen), owners.strays)
+        return Report(self._against, operands, products, list(unseen), owners.unattributed_calls)
 
     def _audit(self, names: tuple[str, ...], recipe: Recipe) -> int:
         with self._lock:
             if (names, recipe) not in self._audits:
-                has_peers = dist.is_available() and dist.is_initialized()
+                has_peers = is_distributed()
                 self._audits[names, recipe] = ops.audit_open(
                     recipe.text, self._against == "bf16", self._tolerance, has_peers,
                     self._scales_loss,
@@ -127,13 +128,11 @@ class Check:
 
 def _show_weight(store: Store, audit: int, index: int) -> None:
     """Casts a cached or packed weight again, so that the audit knows what its codes lose."""
-    layout = store.layout
-    cast = layout.dither.added_to(
-        _as_packed(layout.cast) if store.mode == "packed" else layout.cast
-    )
+    spec = store.spec
+    cast = spec.dither.added_to(_as_packed(spec.cast) if store.mode == "packed" else spec.cast)
     values = store.exact()
     ops.audit_attach(audit, index)
-    ops.cast_operand(values, f"none {cast} none", 1, None, True, True, False, None, None)
+    ops.cast_operand(values, f"none {cast} none", WEIGHT, None, True, True, False, None, None)
 
 
 @cache  # torch 2.11 leaks the string that an operator returns for each new Cast

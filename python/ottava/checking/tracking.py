@@ -13,12 +13,13 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
-import torch.distributed as dist
-from torch.utils._pytree import tree_leaves
 
-from ottava._ops import ops
-from ottava.checking.hooks import follow_hooks
+from ottava._torch.compiler import never_compiled
+from ottava._torch.dispatch import argument_names, tree_leaves
+from ottava._torch.patches import wrap_operator
+from ottava._torch.process_groups import is_distributed
 from ottava.checking.owners import Owner, Owners, is_real
+from ottava.checking.saved_tensors import follow_hooks
 
 Stage = Literal["weight", "shard", "forward", "backward"]
 # Runs an operator's call for these layers. None stands for one outside the model.
@@ -27,8 +28,8 @@ Runner = Callable[[Sequence[Owner | None], Stage, Callable[[], Any]], Any]
 
 class _Route(NamedTuple):
     stage: Stage
-    clue: str  # the argument that tells the layer, or lists one for each layer
-    heir: str | int | None = None  # the argument or result by which a later call will tell it
+    key: str  # the argument that tells the layer, or lists one for each layer
+    derived: str | int | None = None  # the argument or result by which a later call will tell it
 
 
 _OPERATORS = {
@@ -43,7 +44,8 @@ _OPERATORS = {
     "grouped_backward": _Route("backward", "amax"),
     "fused_backward": _Route("backward", "amaxes"),
 }
-# A pass of sequence parallelism is many operators, most without a clue. It is never compiled.
+# A pass of sequence parallelism calls many operators that never see the weight, so the whole pass
+# is routed instead. It is never compiled.
 _PASSES = {"forward": _Route("forward", "weight", "ctx"), "backward": _Route("backward", "ctx")}
 
 _lock = threading.Lock()
@@ -72,26 +74,26 @@ def untrack(owners: Owners) -> None:
 
 
 def _install() -> None:
-    def intercept(holder: object, name: str, route: _Route, parameters: Sequence[str] = ()) -> None:
-        parameters = parameters or list(inspect.signature(getattr(holder, name)).parameters)
+    def intercept(holder: object, name: str, route: _Route) -> None:
+        run = getattr(holder, name)
         _installed.callback(setattr, holder, name, vars(holder)[name])
-        setattr(holder, name, _Interceptor(getattr(holder, name), parameters, route))
+        setattr(holder, name, _Interceptor(run, list(inspect.signature(run).parameters), route))
 
     operators = dict(_OPERATORS)
-    if dist.is_available() and dist.is_initialized():
-        from ottava.distributed import fsdp, gathered, sequence  # noqa: F401 (gathered_values)
+    if is_distributed():
+        from ottava.distributed.fsdp import gathering
+        from ottava.distributed.tensor_parallel import sequence
 
         operators["gathered_values"] = _Route("weight", "handle", 0)
         # An offloaded shard is cast from a copy, whose memory tells nothing.
-        intercept(fsdp, "pre_all_gather", _Route("shard", "module"))
+        intercept(gathering, "pre_all_gather", _Route("shard", "module"))
         for function in (sequence.GatheredInput, sequence.ScatteredOutput):
             for name, route in _PASSES.items():
                 intercept(function, name, route)
     for name, route in operators.items():
-        packet = getattr(ops, name)
-        parameters = [argument.name for argument in packet.default._schema.arguments]
-        for operator in (packet, packet.default):
-            intercept(operator, "_op", route, parameters)
+        packet = getattr(torch.ops.ottava, name)
+        wrapper = partial(_Interceptor, parameters=argument_names(packet.default), route=route)
+        _installed.callback(wrap_operator(packet, wrapper))
 
 
 class _Interceptor:
@@ -101,16 +103,16 @@ class _Interceptor:
     def __hash__(self) -> int:
         return hash(self._run)  # an operator's hash is that of what it calls
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @never_compiled
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = partial(self._run, *args, **kwargs)
         if getattr(_thread, "is_inside", False):
             return call()
-        stage, clue, heir = self._route
+        stage, key, derived = self._route
         arguments = dict(zip(self._parameters, args, strict=False)) | kwargs
         checks = _checks.copy()
         for owners, runner in checks.items():
-            found = [owners.of(each) for each in _listed(arguments.get(clue))]
+            found = [owners.of(each) for each in _listed(arguments.get(key))]
             if not any(found):
                 continue
             try:
@@ -118,17 +120,17 @@ class _Interceptor:
                 result = runner(found, stage, call)
             finally:
                 _thread.is_inside = False
-            if heir is not None:
-                heirs = arguments[heir] if isinstance(heir, str) else _listed(result)[heir]
-                for each, owner in zip(_listed(heirs), found, strict=True):
-                    owners.bequeath(each, owner)
+            if derived is not None:
+                made = arguments[derived] if isinstance(derived, str) else _listed(result)[derived]
+                for each, owner in zip(_listed(made), found, strict=True):
+                    owners.link(each, owner)
                 follow_hooks(_checks)
             return result
         # With a wrapper or one of the compiler's stand-ins, the real call is still to come.
         if all(is_real(each) for each in tree_leaves(arguments) if isinstance(each, torch.Tensor)):
             with _lock:
                 for owners in checks:
-                    owners.strays += 1
+                    owners.unattributed_calls += 1
         return call()
 
 

@@ -1,10 +1,22 @@
 """FP8 under torch.distributed: FSDP2, DDP, and tensor and sequence parallelism."""
 
-from ottava.distributed import _fakes, broadcast  # noqa: F401 (both only register with torch)
-from ottava.distributed.attachment import attach
-from ottava.distributed.checkpoint import load, save
-from ottava.distributed.products import all_gather_matmul, matmul_reduce_scatter
-from ottava.distributed.styles import ColwiseParallel, RowwiseParallel
+from typing import TYPE_CHECKING
+
+from ottava import _hooks
+
+if TYPE_CHECKING:
+    from ottava.distributed.attachment import attach
+    from ottava.distributed.checkpoint.folder import load, save
+    from ottava.distributed.tensor_parallel.overlap import all_gather_matmul, matmul_reduce_scatter
+    from ottava.distributed.tensor_parallel.styles import ColwiseParallel, RowwiseParallel
+else:
+    __getattr__ = _hooks.lazy_names(
+        __name__,
+        {"attach": "attachment"}
+        | dict.fromkeys(("load", "save"), "checkpoint.folder")
+        | dict.fromkeys(("all_gather_matmul", "matmul_reduce_scatter"), "tensor_parallel.overlap")
+        | dict.fromkeys(("ColwiseParallel", "RowwiseParallel"), "tensor_parallel.styles"),
+    )
 
 __all__ = [
     "ColwiseParallel",

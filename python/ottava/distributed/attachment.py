@@ -8,14 +8,16 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
-from ottava import delayed
-from ottava._checks import require_module
-from ottava.distributed import fsdp
-from ottava.distributed.checkpoint import plain_name
+from ottava._torch.modules import has_hook
+from ottava._torch.optimizers import inner_optimizer
+from ottava.distributed.checkpoint.folder import plain_name
 from ottava.distributed.collectives import as_group
-from ottava.distributed.gradients import reduce_in_fp16
-from ottava.distributed.optimizer import inner_optimizer, ranks_of, uses_fp16
-from ottava.layer import STATE_KEY
+from ottava.distributed.fsdp import gathering
+from ottava.distributed.optim.gradients import reduce_in_fp16
+from ottava.distributed.optim.ranks import ranks_of, uses_fp16
+from ottava.nn import delayed
+from ottava.nn.checks import require_module
+from ottava.nn.layer import STATE_KEY
 from ottava.optim import AdamW
 from ottava.optim.live import ParameterState
 
@@ -62,10 +64,8 @@ def attach(
         _span_stages(optimizer, pipeline, summed or {})
 
     delayed.watch(model).group = peers
-    fsdp.plan_gathers(model, gather == "all")
-    if all(
-        getattr(h, "hook", h) is not _find_scales for h in model._load_state_dict_pre_hooks.values()
-    ):
+    gathering.plan_gathers(model, gather == "all")
+    if not has_hook(model, _find_scales):
         model.register_load_state_dict_pre_hook(_find_scales)
     if optimizer and ranks_of(optimizer) and uses_fp16(inner_optimizer(optimizer).param_groups):
         reduce_in_fp16(model)
@@ -88,7 +88,7 @@ def _span_stages(
     ranks.stages = stages
     for parameter in summed:  # so that the next step works out its weight in the norm
         if isinstance(held := inner.state.get(parameter), ParameterState):
-            held.slot = None
+            held.info = None
 
 
 def _find_scales(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:

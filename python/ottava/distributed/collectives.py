@@ -21,20 +21,6 @@ def as_group(group: object) -> dist.ProcessGroup:
     return group
 
 
-def reachable(values: Tensor, group: dist.ProcessGroup) -> Tensor:
-    """The tensor, or a copy on the GPU if it is on the host and the group has only NCCL."""
-    # Not by the back end's name, which is "undefined" after a bare init_process_group().
-    devices = group._device_types
-    return values.to(devices[0].type) if values.is_cpu and values.device not in devices else values
-
-
-def take_largest(values: Tensor, group: dist.ProcessGroup) -> None:
-    """All-reduces amaxes or scales as integers, since then NaN wins on every back end."""
-    if group.size() > 1:
-        bits = values.view(torch.int32 if values.dtype == torch.float32 else torch.uint8)
-        dist.all_reduce(bits, dist.ReduceOp.MAX, group)
-
-
 class Exchange:
     """Every rank sends a chunk to every other, in rounds that overlap with computation.
 

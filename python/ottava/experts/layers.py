@@ -8,15 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ottava.classes import original_class
+from ottava._torch.modules import has_global_hooks
 from ottava.experts.functional import Groups, grouped_linear, on_host
 from ottava.experts.routing import Routing, plan
-from ottava.foreign import is_foreign
-from ottava.functional import output_dtype
-from ottava.fused.conditions import activation_of, all_are_watched, is_local
+from ottava.fused.conditions import activation_of, is_local
 from ottava.fused.functional import gate
-from ottava.huggingface import has_usual_gate
-from ottava.layer import Float8Layer
+from ottava.nn.autograd import output_dtype
+from ottava.nn.classes import original_class
+from ottava.nn.foreign import is_foreign
+from ottava.nn.layer import Float8Layer
 from ottava.recipe import DEFAULT_RECIPE, Recipe, resolved_text
 
 
@@ -75,7 +75,7 @@ class GroupedLinear(Float8Layer):
 
 
 class RoutedExperts(Float8Layer):
-    """The FP8 form of transformers' experts, whose attributes describe their variants."""
+    """Experts with 3-D weights. The attributes describe their variants, and subclasses set them."""
 
     has_gate = True
     has_bias = False
@@ -116,11 +116,14 @@ class RoutedExperts(Float8Layer):
 
     def _known_activation(self) -> str | None:
         """The activation's name for the gate kernel, if that computes what `_apply_gate` would."""
-        cls: Any = type(self)
-        is_usual = cls._apply_gate is _usual_gate or has_usual_gate(cls)
-        if not is_usual or "_apply_gate" in self.__dict__ or all_are_watched():
+        if not self._has_usual_gate() or "_apply_gate" in self.__dict__ or has_global_hooks():
             return None
         return "silu" if self.act_fn is F.silu else activation_of(self.act_fn)
+
+    def _has_usual_gate(self) -> bool:
+        """Whether the class's `_apply_gate` is act_fn(first half) * second half."""
+        cls: Any = type(self)
+        return cls._apply_gate is _usual_gate
 
     def _route(self, tokens: Tensor, choices: Tensor) -> Routing:
         experts, rows, cols = map(int, self.down_proj.shape)
@@ -130,11 +133,13 @@ class RoutedExperts(Float8Layer):
         how = plan(recipe, tokens.device, output_dtype(tokens), (experts, rows, cols), training)
         return Routing(choices, experts, *(how if choices.numel() else (False, 1)))
 
-    def _project(self, slot: int, rows: Tensor, routing: Routing) -> Tensor:
-        rows = grouped_linear(self, slot, rows, routing.groups)
+    def _project(self, index: int, rows: Tensor, routing: Routing) -> Tensor:
+        rows = grouped_linear(self, index, rows, routing.groups)
         if not self.has_bias:
             return rows
-        bias = getattr(self, f"{self.weight_names[slot]}_bias").float()  # its gradient sums in fp32
+        bias = getattr(
+            self, f"{self.weight_names[index]}_bias"
+        ).float()  # its gradient sums in fp32
         return (rows + F.embedding(routing.row_experts, bias)).to(rows.dtype)
 
     def extra_repr(self) -> str:

@@ -5,15 +5,14 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from ottava._meta import register_fake
 from ottava._ops import ops
+from ottava._torch.compiler import constant_when_compiled
 from ottava.experts.functional import Groups, on_host
 
 _plan = cache(ops.plan_groups)
-_route = ops.route_choices.default
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+@constant_when_compiled
 def plan(
     recipe: str, device: torch.device, dtype: torch.dtype, shape: tuple[int, ...], training: bool
 ) -> tuple[bool, int]:
@@ -33,7 +32,7 @@ class Routing:
     """
 
     def __init__(self, choices: Tensor, experts: int, single_launch: bool, alignment: int) -> None:
-        self._places, ends, self.row_experts = _route(
+        self._places, ends, self.row_experts = ops.route_choices(
             choices.long(), experts, alignment, single_launch
         )
         self.groups = Groups(ends if single_launch else on_host(ends), single_launch)
@@ -48,11 +47,3 @@ class Routing:
         chosen = rows.index_select(0, self._places.flatten())
         chosen = chosen.view(*self._places.shape, rows.shape[1])
         return (chosen * weights.to(rows.dtype).unsqueeze(2)).sum(1)
-
-
-@register_fake("ottava::route_choices")
-def _(choices: Tensor, experts: int, alignment: int, single_launch: bool) -> tuple[Tensor, ...]:
-    count = choices.numel()
-    rows = (count // alignment + experts) * alignment if alignment > 1 else count
-    ends = choices.new_empty(experts, dtype=torch.int32)
-    return choices.new_empty(choices.shape), ends, choices.new_empty(rows)

@@ -1,6 +1,5 @@
 """Layers that run together, with one cast of their input and less saved for backward."""
 
-from ottava.fused import _fakes  # noqa: F401 (registers the operators' shapes with torch.compile)
 from ottava.fused.blocks import fuse, fusion_notes, unfuse
 from ottava.fused.modules import GatedMLP, Projections, RMSNorm
 

@@ -5,12 +5,12 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from ottava.classes import change_class, derive, original_class
-from ottava.forwards import has_device_hook, has_own_forward
-from ottava.fused.known import kind_of
 from ottava.fused.modules import GatedMLP, Projections
-from ottava.fused.rewiring import HALVES, group_of, rewired
-from ottava.linear import Linear
+from ottava.fused.registry import Block, meaning_of
+from ottava.fused.rewiring import group_of, rewired, sublayers_of
+from ottava.nn.classes import change_class, derive, original_class
+from ottava.nn.forwards import computes_as_its_class
+from ottava.nn.linear import Linear
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -19,7 +19,7 @@ def fuse(model: Model) -> Model:
     """Fuses each known block that has an FP8 layer, and returns the model. `convert` does this."""
     for block in _modules(model):
         original: type = original_class(block) or type(block)
-        if kind_of(original) in HALVES:
+        if isinstance(meaning_of(original), Block):
             has_fp8 = any(isinstance(layer, Linear) for layer in block.modules())
             change_class(block, _fused_class(original) if has_fp8 else original)
     return model
@@ -42,11 +42,8 @@ def fusion_notes(model: nn.Module) -> dict[nn.Module, str]:
     for module in _modules(model):
         if isinstance(module, GatedMLP | Projections):
             groups.append(module.group())
-        elif (original := _unfused_class(module)) and (
-            not has_own_forward(module) or has_device_hook(module)
-        ):
-            halves = HALVES.get(kind_of(original), ())
-            groups += [group_of(getattr(module, name)) for _, name, _ in halves]
+        elif (original := _unfused_class(module)) and computes_as_its_class(module):
+            groups += [group_of(getattr(module, each.module)) for each in sublayers_of(original)]
     return {
         layer: "fused" if obstacle is None else f"not fused: {obstacle}"
         for layers, obstacle in groups

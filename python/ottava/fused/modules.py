@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ottava.fused import registry
 from ottava.fused.conditions import (
     activation_of,
     are_local,
     is_local,
     layers_obstacle,
     norm_of,
-    torch_norm,
 )
 from ottava.fused.functional import Normalized, normalize, run_layers
-from ottava.linear import Linear
+from ottava.nn.linear import Linear
 from ottava.recipe import DEFAULT_RECIPE, Recipe
 
 
@@ -27,7 +27,10 @@ class RMSNorm(nn.RMSNorm):
         local = is_local(x) and (weight is None or is_local(weight))
         if not local or self.normalized_shape != x.shape[-1:]:
             return super().forward(x)
-        return normalize(x, torch_norm(self, x)).output
+        return normalize(x, registry.torch_norm(self, x)).output
+
+
+registry.register(f"{__name__}.RMSNorm", registry.RMSNorm(registry.torch_norm))
 
 
 def shared_input(input: Tensor, norm: nn.Module | None, layer: Linear) -> Tensor | Normalized:

@@ -1,6 +1,6 @@
 """Runs a transformer block's own forward with fused operators in place of some children.
 
-The block and its attention keep their code, and with it their masks, caches and rotary positions.
+The block and its attention keep their code, and with it their masks, caches and RoPE.
 Only their `self` is another object, so nothing in the model is changed, even for a moment.
 """
 
@@ -11,43 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ottava._torch.modules import forward_hooks
 from ottava.fused.conditions import activation_of, are_local, is_watched, layers_obstacle, norm_of
 from ottava.fused.functional import Normalized, normalize, run_layers
-from ottava.fused.known import kind_of
 from ottava.fused.modules import mlp_group, shared_input
-from ottava.fused.rotary import with_fused_rotary
-
-# For each half of a block: the norm before it, its module, and any norm after it.
-HALVES = {
-    "block": (("input_layernorm", "self_attn", None), ("post_attention_layernorm", "mlp", None)),
-    "sandwich block": (
-        ("input_layernorm", "self_attn", "post_attention_layernorm"),
-        ("pre_feedforward_layernorm", "mlp", "post_feedforward_layernorm"),
-    ),
-    "byte block": (("attention_norm", "attention", None), ("mlp_norm", "mlp", None)),
-}
-
-_LAYER_NAMES = {
-    "attention": ("q_proj", "k_proj", "v_proj"),
-    "merged attention": ("qkv_proj",),
-    "mlp": ("gate_proj", "up_proj", "down_proj"),
-    "merged mlp": ("gate_up_proj", "down_proj"),
-}
-
-# Another attention function might expect the module itself, not a stand-in.
-_ATTENTION_FUNCTIONS = (
-    "eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3",
-    "flash_attention_4",
-)  # fmt: skip
-
-# One call with output_hidden_states leaves these hooks for good. They only read an output.
-_RECORDERS = "transformers.utils.output_capturing"
+from ottava.fused.registry import MLP, Attention, Block, Sublayer, meaning_of
 
 
 class StandIn:
     """A module with some of its children replaced."""
 
-    forward = None  # transformers compares this, to checkpoint a layer only once
+    forward = None  # some trainers compare this, to checkpoint a layer only once
 
     def __init__(self, module: nn.Module, children: dict[str, Callable[..., Any]]) -> None:
         self._stands_for = module
@@ -59,15 +33,23 @@ class StandIn:
 
 def group_of(module: Any) -> tuple[Sequence[Any], str | None]:
     """The layers of an attention or an MLP that fuse, and why they now do not, if they do not."""
-    kind = kind_of(type(module))
-    if kind not in _LAYER_NAMES:
+    meaning = meaning_of(type(module))
+    if not isinstance(meaning, (Attention, MLP)):
         return (), "it is of an unknown class"
-    layers = [getattr(module, name) for name in _LAYER_NAMES[kind]]
-    if is_watched(module, _RECORDERS):
+    layers = [getattr(module, name) for name in meaning.layer_names]
+    if is_watched(module, allow_readers=True):
         return layers, "its parent has a hook, or a forward of its own"
-    if kind == "attention" and module.config._attn_implementation not in _ATTENTION_FUNCTIONS:
-        return layers, "its attention function is not one of transformers' own"
-    return mlp_group(module) if kind == "mlp" else (layers, layers_obstacle(layers))
+    if isinstance(meaning, MLP):
+        return (
+            mlp_group(module) if meaning.activation is None else (layers, layers_obstacle(layers))
+        )
+    own = None if meaning.obstacle is None else meaning.obstacle(module)
+    return layers, own or layers_obstacle(layers)
+
+
+def sublayers_of(block: type[nn.Module]) -> tuple[Sublayer, ...]:
+    meaning = meaning_of(block)
+    return meaning.sublayers if isinstance(meaning, Block) else ()
 
 
 def _norm_alone(module: nn.Module, input: Tensor) -> Any:
@@ -89,7 +71,7 @@ class _Projected:
         return output
 
 
-class _Half:
+class _FusedSublayer:
     """A norm, and the attention or MLP that takes its output."""
 
     def __init__(self, norm: nn.Module, module: Any, layers: Sequence[Any]) -> None:
@@ -109,17 +91,18 @@ class _Half:
         if not are_local(input, self.layers):
             return module(*args, **kwargs)
         shared = normalized if normalized is not None and normalized.output is input else input
-        kind = kind_of(type(module))
-        if kind in ("mlp", "merged mlp"):
-            activation = activation_of(module.act_fn) if kind == "mlp" else "silu"
+        meaning = meaning_of(type(module))
+        if isinstance(meaning, MLP):
+            activation = meaning.activation or activation_of(module.act_fn)
             output = run_layers(shared, self.layers, activation)[0]
         else:
-            stand_in = self._attention(_LAYER_NAMES[kind], input, shared)
+            assert isinstance(meaning, Attention)
+            stand_in = self._attention(meaning.layer_names, input, shared)
             forward = type(module).forward
-            if not torch.compiler.is_compiling():  # the compiler fuses those itself
-                forward = with_fused_rotary(forward)
+            if not torch.compiler.is_compiling() and meaning.eager_forward:
+                forward = meaning.eager_forward(forward)
             output = forward(stand_in, *args, **kwargs)
-        for recorder in module._forward_hooks.values():
+        for recorder in forward_hooks(module):
             recorder(module, args, output)
         return output
 
@@ -132,7 +115,7 @@ class _Half:
             for name, layer, output in zip(names, self.layers, outputs, strict=True)
         }
         for name in ("q_norm", "k_norm"):
-            if name in self.module._modules:
+            if isinstance(getattr(self.module, name, None), nn.Module):
                 children[name] = partial(_norm_alone, getattr(self.module, name))
         return StandIn(self.module, children)
 
@@ -140,12 +123,12 @@ class _Half:
 def rewired(block: nn.Module, original: type[nn.Module]) -> Any:
     """The `self` with which the forward of the block's `original` class runs fused where it can."""
     children: dict[str, Callable[..., Any]] = {}
-    for norm_name, name, last_norm_name in HALVES.get(kind_of(original), ()):
-        module = getattr(block, name)
+    for sublayer in sublayers_of(original):
+        module = getattr(block, sublayer.module)
         layers, obstacle = group_of(module)
         if obstacle is None:
-            half = _Half(getattr(block, norm_name), module, layers)
-            children[norm_name], children[name] = half.run_norm, half.run_module
-            if last_norm_name is not None:
-                children[last_norm_name] = partial(_norm_alone, getattr(block, last_norm_name))
+            fused = _FusedSublayer(getattr(block, sublayer.norm), module, layers)
+            children[sublayer.norm], children[sublayer.module] = fused.run_norm, fused.run_module
+            if (name := sublayer.last_norm) is not None:
+                children[name] = partial(_norm_alone, getattr(block, name))
     return StandIn(block, children) if children else block

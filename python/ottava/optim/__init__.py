@@ -1,6 +1,5 @@
 """AdamW with 8-bit moments and scaled fp16 gradients."""
 
-from ottava.optim import _fakes  # noqa: F401 (registers the operators' shapes with torch.compile)
 from ottava.optim.adamw import AdamW
 from ottava.optim.gradient import ScaledGradient
 from ottava.optim.options import STATES

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ottava._ops import ops
-from ottava.optim.live import Slot
+from ottava._torch.tensors import unscale_
+from ottava.optim.live import StateInfo
 from ottava.optim.options import Group
 
 
@@ -21,17 +21,17 @@ class Members:
     norm_weight: float
     share: int
     scaled: bool
-    positions: list[int] = field(default_factory=list)  # among the surveyed parameters
-    slots: list[Slot] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)  # among the listed parameters
+    infos: list[StateInfo] = field(default_factory=list)
     offsets: list[int] = field(default_factory=list)
     master_count: int = 0  # the parameters that have a master weight come first
 
-    def add(self, position: int, slot: Slot) -> None:
-        place = self.master_count if slot.has_master else len(self.positions)
-        self.master_count += slot.has_master
+    def add(self, position: int, info: StateInfo) -> None:
+        place = self.master_count if info.has_master else len(self.positions)
+        self.master_count += info.has_master
         self.positions.insert(place, position)
-        self.slots.insert(place, slot)
-        self.offsets.insert(place, slot.offset)
+        self.infos.insert(place, info)
+        self.offsets.insert(place, info.offset)
 
 
 @dataclass(slots=True, eq=False)
@@ -56,49 +56,11 @@ class Batch:
         if part is not total:
             total += part.to(total.device)
 
-    def arguments(self, verdict: Tensor) -> tuple[Any, ...]:
-        """Those of an update operator, after the parameters."""
-        group = self.members.group
-        lr, device_lr = group["lr"], None
-        if isinstance(lr, Tensor) and not lr.is_cpu:
-            device_lr, lr = lr.to(self.device, torch.float32), 0.0
-        numbers = (lr, *group["betas"], group["eps"], group["weight_decay"])
-        if is_capturing(self.device):
-            if any(isinstance(number, Tensor) for number in numbers):
-                raise RuntimeError(
-                    "a CUDA graph would not see this tensor change: put lr on the GPU, and give "
-                    "betas, eps and weight_decay as numbers"
-                )
-            for slot in self.members.slots:
-                slot.is_captured = True
-        return (
-            self.gradients,
-            self.scales,
-            self.moments,
-            self.steps,
-            self.members.offsets,
-            verdict.to(self.device),
-            device_lr,
-            [float(number) for number in numbers],
-            group["states"],
-            bool(group["amsgrad"]),
-            bool(group["maximize"]),
-            self.masters,
-        )
-
-    def update(self, verdict: Tensor) -> None:
-        arguments = self.arguments(verdict)
-        # First, so that no exception can leave a changed parameter under its old version.
-        torch.autograd.graph.increment_version(self.parameters)
-        ops.adamw_update(self.parameters, *arguments)
-
     def unscale(self, loss_scale: Tensor) -> None:
         """Takes the loss scale out of the gradients, as GradScaler.unscale_ does."""
         inverse = loss_scale.to(self.device, torch.float64).reciprocal().float()
         tensors = self.scales if self.members.scaled else self.gradients
-        torch._amp_foreach_non_finite_check_and_unscale_(
-            list(tensors), torch.zeros_like(inverse), inverse
-        )
+        unscale_(list(tensors), torch.zeros_like(inverse), inverse)
 
 
 def is_capturing(device: torch.device) -> bool:

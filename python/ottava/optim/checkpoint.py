@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from ottava._dtensor import local_part
+from ottava._torch.dispatch import tree_map_only
+from ottava._torch.dtensor import local_part
 from ottava.optim.options import OWN_OPTIONS, TORCH_OPTIONS, Group, check_group
 from ottava.optim.state import KEYS, check_version, is_blank
 
@@ -72,7 +72,7 @@ def split_state(held: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]
     return ours, {key: value for key, value in held.items() if key not in KEYS}
 
 
-def pack(
+def lay_out(
     groups: list[Group], states: Mapping[Any, Any]
 ) -> tuple[dict[str, Any], dict[int, dict[str, Any]]]:
     """A state dict as torch lays it out, and apart from it the user's keys in each state."""

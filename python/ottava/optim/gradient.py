@@ -5,17 +5,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
-from torch.utils._pytree import tree_map_only
 
-from ottava._aliasing import guard_data_assignment
-from ottava._mutation import awaited, written_tensors
-from ottava._ops import FLOAT_DTYPES, ops
+from ottava._ops import ops
+from ottava._ops.layout import FLOAT_DTYPES
+from ottava._torch.compiler import never_compiled
+from ottava._torch.dispatch import (
+    UNSCALE,
+    aten,
+    awaited,
+    foreach,
+    is_composite,
+    tree_map_only,
+    written_tensors,
+)
+from ottava._torch.subclass import Geometry, WrapperTensor
+from ottava._torch.tensors import unscale_
 
-aten = torch.ops.aten
 
-
-class ScaledGradient(Tensor):
+class ScaledGradient(WrapperTensor):
     """What `.grad` is under `grads="fp16"`. Its value is `payload * scale`.
 
     It has the parameter's dtype, as DDP and GradScaler demand. Sums, rescaling and the norm work
@@ -26,9 +33,6 @@ class ScaledGradient(Tensor):
     payload: Tensor
     scale: Tensor
     whole: Tensor
-    lacks_memory = True
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
     def __new__(
@@ -38,18 +42,9 @@ class ScaledGradient(Tensor):
         dtype: torch.dtype,
         whole: Tensor | None = None,
     ) -> "ScaledGradient":
-        guard_data_assignment()
-        self = Tensor._make_wrapper_subclass(
-            cls,
-            payload.shape,
-            payload.stride(),
-            payload.storage_offset(),
-            dtype=dtype,
-            device=payload.device,
-        )
+        self = cls.blank(Geometry.of(payload), dtype, payload.device)
         self.payload, self.scale = payload, scale
         self.whole = payload if whole is None else whole
-        torch._C._set_throw_on_mutable_data_ptr(self)
         return self
 
     @classmethod
@@ -79,7 +74,7 @@ class ScaledGradient(Tensor):
         ops.accumulate_gradient(self.whole, self.scale, source, 1.0, True)
 
     @classmethod
-    @_disable_dynamo
+    @never_compiled
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
@@ -92,7 +87,7 @@ class ScaledGradient(Tensor):
             raise RuntimeError(f"{func} cannot work on a scaled fp16 gradient: clone() it first")
         if not func.is_view:
             return _run_decoded(func, args, kwargs)
-        if func._can_decompose():  # `to` and `reshape`, under inference_mode, may well copy
+        if is_composite(func):  # `to` and `reshape`, under inference_mode, may well copy
             return func.decompose(*args, **kwargs)
         base, *others = args
         views = func(base.payload, *tree_map_only(cls, cls.decode, others), **kwargs)
@@ -113,7 +108,7 @@ class ScaledGradient(Tensor):
         if not isinstance(source, ScaledGradient):
             held = self.encode(source if source.dtype in FLOAT_DTYPES else source.float())
             source = ScaledGradient(held.payload, held.scale, source.dtype)
-        torch._C.TensorBase.data.__set__(self, source)  # type: ignore[attr-defined]
+        self.take_geometry_of(source)
         self.payload, self.scale, self.whole = source.payload, source.scale, source.whole
 
     def tolist(self) -> Any:
@@ -234,7 +229,7 @@ def _unscale(gradients: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) 
     if not scaled:
         return NotImplemented
     if plain:
-        torch._amp_foreach_non_finite_check_and_unscale_(plain, found_inf, inverse_scale)
+        unscale_(plain, found_inf, inverse_scale)
     found_inf.masked_fill_(~_squared_norm(scaled).isfinite(), 1.0)
     for gradient in scaled:
         gradient.mul_(inverse_scale.reshape(()))
@@ -260,11 +255,11 @@ _SHORTCUTS: dict[Any, Callable[..., Any]] = {
     aten.mul_.Tensor: _rescale(Tensor.mul_),
     aten.div_.Tensor: _rescale(Tensor.div_),
     aten.linalg_vector_norm.default: _norm,
-    aten._amp_foreach_non_finite_check_and_unscale_.default: _unscale,
-    aten._foreach_zero_.default: _one_by_one(Tensor.zero_),
-    aten._foreach_mul_.Tensor: _one_by_one(Tensor.mul_),
-    aten._foreach_mul_.Scalar: _one_by_one(Tensor.mul_),
-    aten._foreach_div_.Tensor: _one_by_one(Tensor.div_),
-    aten._foreach_div_.Scalar: _one_by_one(Tensor.div_),
-    aten._foreach_norm.Scalar: _one_by_one(_foreach_norm, in_place=False),
+    UNSCALE: _unscale,
+    foreach("zero_").default: _one_by_one(Tensor.zero_),
+    foreach("mul_").Tensor: _one_by_one(Tensor.mul_),
+    foreach("mul_").Scalar: _one_by_one(Tensor.mul_),
+    foreach("div_").Tensor: _one_by_one(Tensor.div_),
+    foreach("div_").Scalar: _one_by_one(Tensor.div_),
+    foreach("norm").Scalar: _one_by_one(_foreach_norm, in_place=False),
 }

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable
 
 from torch import Tensor
 
-from ottava._autograd import is_in_backward
+from ottava._torch.autograd import is_in_backward
+from ottava._torch.tensors import gradient_hooks, revive_hooks
 
 
 class _Listener:
@@ -27,10 +28,9 @@ def listen(parameters: Iterable[Tensor], method: Callable[[Tensor], None] | None
     if is_in_backward():  # one of the hooks may be running
         return
     for parameter in parameters:
-        hooks = parameter._post_accumulate_grad_hooks or {}
+        hooks = gradient_hooks(parameter)
         for key in [key for key, hook in hooks.items() if isinstance(hook, _Listener)]:
             del hooks[key]
         if method is not None and parameter.requires_grad:
             parameter.register_post_accumulate_grad_hook(_Listener(method))
-            # torch.utils.swap_tensors, which Module.to() may use, leaves hooks listed but silent.
-            parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
+            revive_hooks(parameter)  # Module.to() may have swapped its contents

@@ -8,56 +8,64 @@ with a gradient or without, because distributed checkpoints load only what is al
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from ottava._dtensor import local_part
-from ottava._ops import FLOAT_DTYPES
+from ottava._ops.layout import FLOAT_DTYPES
+from ottava._torch.dtensor import local_part
 from ottava.optim import live, options, state
 from ottava.optim.batch import Batch, is_capturing
 from ottava.optim.checkpoint import SavedStates
-from ottava.optim.live import ParameterState, Slot
+from ottava.optim.live import ParameterState, StateInfo
 from ottava.optim.options import Group
-from ottava.optim.sorting import Order, Survey, geometry
+from ottava.optim.ranks import Ranks
+from ottava.optim.skips import SkipCounter
+from ottava.optim.sorting import BatchPlan, ParameterLists, geometry
 
-if TYPE_CHECKING:
-    from ottava.optim.adamw import AdamW
+
+class Owner(Protocol):
+    """What a StateKeeper needs of its optimizer."""
+
+    state: Any
+    param_groups: list[Group]
+    ranks: Ranks | None
+    skips: SkipCounter
 
 
 class StateKeeper:
     """Its methods take the optimizer: a cycle would keep a discarded one's state and hooks."""
 
     def __init__(self) -> None:
-        self._signature = object()  # tells this optimizer's slots from another's
-        self._order: Order | None = None
+        self._signature = object()  # tells this optimizer's StateInfos from another's
+        self._plan: BatchPlan | None = None
         self._places: dict[int, tuple[int, int]] = {}  # by id: hashing a tensor runs Python code
         self._decoded: list[live.DecodedMoment] = []
 
-    def batches(self, optimizer: "AdamW") -> list[Batch]:
+    def batches(self, optimizer: Owner) -> list[Batch]:
         """Of all parameters that have a gradient."""
         self._decoded = live.still_held(self._decoded)
-        survey = Survey([(group, group["params"]) for group in optimizer.param_groups])
-        if self._order is None or not self._order.holds_for(survey, optimizer.state):
+        lists = ParameterLists([(group, group["params"]) for group in optimizer.param_groups])
+        if self._plan is None or not self._plan.holds_for(lists, optimizer.state):
             _forget_unused(optimizer)
             self.complete(optimizer)
-            self._order = Order(survey, optimizer.state, partial(self._slot_of, optimizer))
-        for index in self._order.idle:
-            parameter = survey.parameters[index]
+            self._plan = BatchPlan(lists, optimizer.state, partial(self._info_of, optimizer))
+        for index in self._plan.idle:
+            parameter = lists.parameters[index]
             if getattr(parameter, "main_grad", None) is not None and parameter.requires_grad:
                 raise RuntimeError(
                     f"{_name(optimizer, parameter)} has its gradient in main_grad, and AdamW reads "
                     "only .grad: copy it there before step()"
                 )
-        return self._order.batches(survey, optimizer.state)
+        return self._plan.batches(lists, optimizer.state)
 
-    def batch_of(self, optimizer: "AdamW", parameter: Tensor, group: Group) -> Batch:
-        survey = Survey([(group, [parameter])])
-        (members,) = survey.sort(partial(self._slot_of, optimizer))
-        return survey.batch(members, [optimizer.state[parameter]])
+    def batch_of(self, optimizer: Owner, parameter: Tensor, group: Group) -> Batch:
+        lists = ParameterLists([(group, [parameter])])
+        (members,) = lists.sort(partial(self._info_of, optimizer))
+        return lists.batch(members, [optimizer.state[parameter]])
 
-    def group_of(self, optimizer: "AdamW", parameter: Tensor) -> Group | None:
+    def group_of(self, optimizer: Owner, parameter: Tensor) -> Group | None:
         """None for a parameter that has been taken out of the groups."""
         groups = optimizer.param_groups
         try:
@@ -74,19 +82,19 @@ class StateKeeper:
         place = self._places.get(id(parameter))
         return None if place is None else groups[place[0]]
 
-    def complete(self, optimizer: "AdamW") -> None:
+    def complete(self, optimizer: Owner) -> None:
         """Gives each trainable parameter a state."""
         for parameter, group in _members(optimizer.param_groups):
             if parameter.requires_grad and state.is_blank(optimizer.state.get(parameter, {})):
-                self._slot_of(optimizer, parameter, group)
+                self._info_of(optimizer, parameter, group)
 
-    def settle(self, optimizer: "AdamW") -> None:
+    def settle(self, optimizer: Owner) -> None:
         """Brings each state that there is to its group's form and place."""
         for parameter, group in _members(optimizer.param_groups):
             if not state.is_blank(optimizer.state.get(parameter, {})):
-                self._slot_of(optimizer, parameter, group)
+                self._info_of(optimizer, parameter, group)
 
-    def for_saving(self, optimizer: "AdamW") -> dict[Any, Any]:
+    def for_saving(self, optimizer: Owner) -> dict[Any, Any]:
         """The states as plain dicts, with any moments under torch's names encoded again."""
         members = list(_members(optimizer.param_groups))
         held = optimizer.state
@@ -95,20 +103,20 @@ class StateKeeper:
         for parameter, group in members:
             found = held.get(parameter, {})
             if not state.is_blank(found) and dict.get(found, "moments") is None:
-                self._slot_of(optimizer, parameter, group)
+                self._info_of(optimizer, parameter, group)
         return {key: live.snapshot(value) for key, value in held.items()}
 
-    def check(self, optimizer: "AdamW", groups: list[Group], states: Mapping[Tensor, Any]) -> None:
+    def check(self, optimizer: Owner, groups: list[Group], states: Mapping[Tensor, Any]) -> None:
         """Refuses saved states that do not fit these groups."""
         for parameter, group in _members(groups):
-            saved, layout = states[parameter], _layout(parameter, group)
+            saved, format = states[parameter], _format(parameter, group)
             # Accelerator.prepare hands the live moments back, and decoding them would take memory.
             own = dict.get(optimizer.state.get(parameter, {}), "moments")
             is_live = own is not None and saved.get("moments") is own
             with _naming(optimizer, parameter):
-                state.check(saved, layout, local_part(parameter).device, trust_moments=is_live)
+                state.check(saved, format, local_part(parameter).device, trust_moments=is_live)
 
-    def load(self, optimizer: "AdamW", saved: SavedStates) -> None:
+    def load(self, optimizer: Owner, saved: SavedStates) -> None:
         """Replaces one state after another, so that at most one exists twice."""
         ids = {id(parameter) for parameter in saved.ours}
         for key in [key for key in optimizer.state if id(key) not in ids]:
@@ -123,23 +131,23 @@ class StateKeeper:
             if not state.is_blank(ours) or (has_started and parameter.requires_grad):
                 self.adopt(optimizer, parameter, group, ours, set(map(id, old.values())))
 
-    def _slot_of(self, optimizer: "AdamW", parameter: Tensor, group: Group) -> Slot:
+    def _info_of(self, optimizer: Owner, parameter: Tensor, group: Group) -> StateInfo:
         """Brings the parameter's state, whoever put it there, to the group's form and place."""
         found = optimizer.state.get(parameter, {})
-        slot: Slot | None = getattr(found, "slot", None)
-        if slot and slot.checked_for == _conditions(self._signature, parameter, group):
-            return slot
+        info: StateInfo | None = getattr(found, "info", None)
+        if info and info.checked_for == _conditions(self._signature, parameter, group):
+            return info
         held = live.snapshot(found)
         return self.adopt(optimizer, parameter, group, held, set(map(id, held.values())))
 
     def adopt(
         self,
-        optimizer: "AdamW",
+        optimizer: Owner,
         parameter: Tensor,
         group: Group,
         source: Mapping[str, Any],
         reusable: Collection[int],
-    ) -> Slot:
+    ) -> StateInfo:
         check_dtype(parameter)
         device = local_part(parameter).device
         if is_capturing(device):
@@ -148,26 +156,28 @@ class StateKeeper:
                 "before capturing, or pass capturable=True"
             )
         conditions = _conditions(self._signature, parameter, group)
-        slot = Slot(conditions, _layout(parameter, group), device, state.needs_master(parameter))
+        info = StateInfo(
+            conditions, _format(parameter, group), device, state.needs_master(parameter)
+        )
         with _naming(optimizer, parameter), torch.inference_mode(False), torch.no_grad():
             tensors = state.adopt(
                 source,
-                slot.layout,
+                info.format,
                 device,
                 offload=group["offload"],
-                with_master=slot.has_master,
+                with_master=info.has_master,
                 reusable=reusable,
             )
         if optimizer.ranks:
-            optimizer.ranks.place(parameter, slot, tensors)
+            optimizer.ranks.place(parameter, info, tensors)
         if device.type == "cuda":
-            optimizer._skips.counts(device)  # moves them now, which a CUDA graph could not
+            optimizer.skips.counts(device)  # moves them now, which a CUDA graph could not
         held = optimizer.state.get(parameter, {})
         if not isinstance(held, ParameterState):
             held = ParameterState(held)
-        self._decoded += held.fill(tensors, slot)
+        self._decoded += held.fill(tensors, info)
         optimizer.state[parameter] = held
-        return slot
+        return info
 
 
 def check_dtype(parameter: Tensor) -> None:
@@ -179,8 +189,8 @@ def _members(groups: list[Group]) -> Iterator[tuple[Tensor, Group]]:
     return ((parameter, group) for group in groups for parameter in group["params"])
 
 
-def _layout(parameter: Tensor, group: Group) -> state.Layout:
-    return state.Layout(group["states"], bool(group["amsgrad"]), local_part(parameter).shape)
+def _format(parameter: Tensor, group: Group) -> state.StateFormat:
+    return state.StateFormat(group["states"], bool(group["amsgrad"]), local_part(parameter).shape)
 
 
 def _conditions(signature: object, parameter: Tensor, group: Group) -> tuple[Any, ...]:
@@ -188,22 +198,22 @@ def _conditions(signature: object, parameter: Tensor, group: Group) -> tuple[Any
     return signature, id(parameter), geometry(local_part(parameter)), storage
 
 
-def _forget_unused(optimizer: "AdamW") -> None:
+def _forget_unused(optimizer: Owner) -> None:
     """Of parameters that left the groups before their first update. Others may come back."""
     ids = {id(parameter) for parameter, _ in _members(optimizer.param_groups)}
     for key, held in list(optimizer.state.items()):
-        is_ours = isinstance(held, ParameterState) and held.slot and held.keys() <= state.KEYS
+        is_ours = isinstance(held, ParameterState) and held.info and held.keys() <= state.KEYS
         if is_ours and id(key) not in ids and (held["step"].is_meta or held["step"] == 0):
             del optimizer.state[key]
 
 
-def _name(optimizer: "AdamW", parameter: Tensor) -> str:
+def _name(optimizer: Owner, parameter: Tensor) -> str:
     parameters = (each for each, _ in _members(optimizer.param_groups))
     return f"parameter {next(i for i, each in enumerate(parameters) if each is parameter)}"
 
 
 @contextmanager
-def _naming(optimizer: "AdamW", parameter: Tensor) -> Iterator[None]:
+def _naming(optimizer: Owner, parameter: Tensor) -> Iterator[None]:
     try:
         yield
     except ValueError as error:

@@ -11,18 +11,19 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import register_pytree_node
 
+from ottava._torch.dispatch import register_pytree_node
+from ottava._torch.tensors import version_of
 from ottava.optim import state
-from ottava.optim.state import KEYS, TORCH_MOMENTS, Layout
+from ottava.optim.state import KEYS, TORCH_MOMENTS, StateFormat
 
 
 @dataclass(slots=True, eq=False)
-class Slot:
+class StateInfo:
     """What the optimizer worked out when it last checked a state. None of it is saved."""
 
     checked_for: tuple[Any, ...]  # the optimizer, the parameter and the options
-    layout: Layout
+    format: StateFormat
     device: torch.device
     has_master: bool
     offset: int = 0  # of this shard's first element in the whole parameter
@@ -44,60 +45,60 @@ class ParameterState(dict[str, Any]):
     """Notices changes, so that a step need not look into each state.
 
     Attributes:
-        slot: None until the optimizer has checked the state, and again after any change.
-        last_slot: the same, but it outlasts a change.
+        info: None until the optimizer has checked the state, and again after any change.
+        last_info: the same, but it outlasts a change.
     """
 
-    slot: Slot | None = None
-    last_slot: Slot | None = None
+    info: StateInfo | None = None
+    last_info: StateInfo | None = None
     _decoded: tuple[str, ...] = ()
 
-    def fill(self, tensors: Mapping[str, Any], slot: Slot) -> list[DecodedMoment]:
+    def fill(self, tensors: Mapping[str, Any], info: StateInfo) -> list[DecodedMoment]:
         """Takes a checked state. The user's own keys stay."""
         handed_out = [(name, dict.get(self, name)) for name in self._decoded]
-        self.slot = None
+        self.info = None
         dict.update(self, tensors)
         for key in KEYS - tensors.keys():
             dict.pop(self, key, None)
-        self.slot, self.last_slot, self._decoded = slot, slot, ()
+        self.info, self.last_info, self._decoded = info, info, ()
         return [
-            DecodedMoment(name, weakref.ref(moment), moment._version)
+            DecodedMoment(name, weakref.ref(moment), version_of(moment))
             for name, moment in handed_out
             if isinstance(moment, Tensor) and not moment.is_inference()
         ]
 
     def snapshot(self) -> dict[str, Any]:
         """A plain dict of the live tensors, once a GPU has finished with offloaded moments."""
-        held, slot = dict(self.items()), self.last_slot
+        held, info = dict(self.items()), self.last_info
         moments, layout = held.get("moments"), held.get("layout")
-        if slot and isinstance(moments, Tensor) and isinstance(layout, Tensor):
-            if moments.is_cpu and slot.device.type == "cuda":
-                torch.cuda.synchronize(slot.device)
+        if info and isinstance(moments, Tensor) and isinstance(layout, Tensor):
+            if moments.is_cpu and info.device.type == "cuda":
+                torch.cuda.synchronize(info.device)
             if layout.is_cpu and not layout.any():  # a loop that resets every tensor in a state
-                held["layout"] = slot.layout.header()
+                held["layout"] = info.format.header()
         return held
 
     def _is_encoded(self, key: object) -> bool:
-        slot = self.last_slot
-        if key not in TORCH_MOMENTS or slot is None or not dict.__contains__(self, "moments"):
+        info = self.last_info
+        if key not in TORCH_MOMENTS or info is None or not dict.__contains__(self, "moments"):
             return False
-        return key != TORCH_MOMENTS[2] or slot.layout.amsgrad
+        return key != TORCH_MOMENTS[2] or info.format.amsgrad
 
     def _decode_for(self, key: str) -> None:
-        slot = self.last_slot
-        if slot is None or not self._is_encoded(key):
+        info = self.last_info
+        if info is None or not self._is_encoded(key):
             return
-        if slot.is_captured:
+        if info.is_captured:
             raise RuntimeError(
                 f"'{key}' is held in 8 bits, where a CUDA graph updates it: read it from "
                 "torch_state_dict(), and change it with load_state_dict()"
             )
         with torch.inference_mode(False):
-            rows = state.decode(self.snapshot(), slot.layout.shape, slot.device)
-            moments = [row.view(slot.layout.shape).clone() for row in rows]
-            if slot.as_dtensor:
-                moments = list(map(slot.as_dtensor, moments))
-        self.slot, self._decoded = None, TORCH_MOMENTS[: len(moments)]
+            rows = state.decode(self.snapshot(), info.format.shape, info.device)
+            moments = [row.view(info.format.shape).clone() for row in rows]
+            if info.as_dtensor:
+                moments = list(map(info.as_dtensor, moments))
+        self.info, self._decoded = None, TORCH_MOMENTS[: len(moments)]
         dict.update(self, zip(self._decoded, moments, strict=True))
         for name in ("moments", "layout"):
             dict.pop(self, name)
@@ -116,14 +117,14 @@ class ParameterState(dict[str, Any]):
         if key in KEYS:
             if value is not None:
                 self._decode_for(key)
-            self.slot = None
+            self.info = None
             self._decoded = tuple(name for name in self._decoded if name != key)
         super().__setitem__(key, value)
 
     def __delitem__(self, key: str) -> None:
         if key in KEYS:
             self._decode_for(key)
-            self.slot = None
+            self.info = None
         super().__delitem__(key)
 
     # dict's own methods would bypass those above.
@@ -135,15 +136,15 @@ class ParameterState(dict[str, Any]):
     def pop(self, key: str, *default: Any) -> Any:
         if key in KEYS:
             self._decode_for(key)
-            self.slot = None
+            self.info = None
         return super().pop(key, *default)
 
     def popitem(self) -> tuple[str, Any]:
-        self.slot = None
+        self.info = None
         return super().popitem()
 
     def clear(self) -> None:
-        self.slot = self.last_slot = None
+        self.info = self.last_info = None
         super().clear()
 
     def __ior__(self, other: Any) -> "ParameterState":  # type: ignore[misc,override]
@@ -167,7 +168,7 @@ def still_held(moments: list[DecodedMoment]) -> list[DecodedMoment]:
     for index, moment in enumerate(moments):
         if (tensor := moment.tensor()) is None:
             continue
-        if tensor._version != moment.version:
+        if version_of(tensor) != moment.version:
             del moments[index]
             raise RuntimeError(
                 f"a tensor that was a parameter's '{moment.name}' before an earlier step has been "

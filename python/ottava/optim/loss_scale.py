@@ -10,8 +10,9 @@ from typing import Any
 
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
-from torch.autograd import Variable
-from torch.utils._pytree import tree_leaves
+
+from ottava._torch.autograd import after_backward
+from ottava._torch.dispatch import tree_leaves
 
 
 class _ScaledPass:
@@ -31,7 +32,7 @@ def is_backward_scaled() -> bool:
 def _begin(_gradient: Tensor) -> None:
     scaled = _ScaledPass()
     _running.add(scaled)
-    Variable._execution_engine.queue_callback(scaled)
+    after_backward(scaled)
 
 
 @cache

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from ottava._torch.process_groups import has_other_ranks
+
 Group = dict[str, Any]
 
 # Checkpoints name a format by its position here, so new ones go at the end.
@@ -70,12 +72,7 @@ def check_step_in_backward(group: Group) -> None:
         )
     if group["grads"] is not None:
         raise ValueError("step_in_backward keeps no gradients, so grads must be None")
-    distributed = torch.distributed
-    if (
-        distributed.is_available()
-        and distributed.is_initialized()
-        and distributed.get_world_size() > 1
-    ):
+    if has_other_ranks():
         raise ValueError(
             "step_in_backward works in one process only: it would step before the ranks "
             "have summed their gradients"

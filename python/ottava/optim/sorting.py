@@ -13,19 +13,19 @@ from typing import Any
 
 from torch import Tensor
 
-from ottava._dtensor import local_part
+from ottava._torch.dtensor import is_dtensor_type, local_part
 from ottava.optim.batch import Batch, Members
 from ottava.optim.gradient import ScaledGradient
-from ottava.optim.live import Slot
+from ottava.optim.live import StateInfo
 from ottava.optim.options import Group, storage_options
 
-SlotOf = Callable[[Tensor, Group], Slot]
+InfoOf = Callable[[Tensor, Group], StateInfo]
 
 # What a state must fit.
 geometry = attrgetter("device", "dtype", "shape")
 
 
-class Survey:
+class ParameterLists:
     """The parameters of some groups as they are now, with this process's part of each tensor."""
 
     def __init__(self, groups: Sequence[tuple[Group, Sequence[Tensor]]]) -> None:
@@ -45,20 +45,20 @@ class Survey:
     def without_gradient(self) -> list[int]:
         return [i for i, gradient in enumerate(self._gradients) if gradient is None]
 
-    def sort(self, slot_of: SlotOf) -> list[Members]:
-        """The members of each batch. `slot_of` makes a parameter's state fit for a step."""
+    def sort(self, info_of: InfoOf) -> list[Members]:
+        """The members of each batch. `info_of` makes a parameter's state fit for a step."""
         batches: dict[tuple[Any, ...], Members] = {}
         groups = (group for group, parameters in self.groups for _ in parameters)
         for i, group in enumerate(groups):
             if self._gradients[i] is None:
                 continue
-            slot = slot_of(self.parameters[i], group)
+            info = info_of(self.parameters[i], group)
             scaled = self._gradient_types[i] is ScaledGradient
-            traits = slot.device, slot.norm_weight, slot.share, scaled
+            traits = info.device, info.norm_weight, info.share, scaled
             key = id(group), self._types[i], traits
             if key not in batches:
                 batches[key] = Members(group, *traits)
-            batches[key].add(i, slot)
+            batches[key].add(i, info)
         return list(batches.values())
 
     def batch(self, members: Members, states: Sequence[dict[str, Any]]) -> Batch:
@@ -77,33 +77,35 @@ class Survey:
         )
 
 
-class Order:
-    """A survey's batches, and what must stay the same for them to serve a later step."""
+class BatchPlan:
+    """One step's batches, and what must stay the same for them to serve a later step."""
 
-    def __init__(self, survey: Survey, states: Mapping[Tensor, Any], slot_of: SlotOf) -> None:
-        self._members = survey.sort(slot_of)
-        self._groups = [group for group, _ in survey.groups]  # so that their ids stay theirs
-        self._outline = survey.outline(), _outline(states)
-        self.idle = survey.without_gradient()
+    def __init__(
+        self, lists: ParameterLists, states: Mapping[Tensor, Any], info_of: InfoOf
+    ) -> None:
+        self._members = lists.sort(info_of)
+        self._groups = [group for group, _ in lists.groups]  # so that their ids stay theirs
+        self._outline = lists.outline(), _outline(states)
+        self.idle = lists.without_gradient()
         # Looking states up by parameter would hash tensors, which runs Python code.
         places = {id(parameter): place for place, parameter in enumerate(states)}
         self._places = [
-            [places[id(survey.parameters[i])] for i in each.positions] for each in self._members
+            [places[id(lists.parameters[i])] for i in each.positions] for each in self._members
         ]
 
-    def holds_for(self, survey: Survey, states: Mapping[Tensor, Any]) -> bool:
-        return (survey.outline(), _outline(states)) == self._outline
+    def holds_for(self, lists: ParameterLists, states: Mapping[Tensor, Any]) -> bool:
+        return (lists.outline(), _outline(states)) == self._outline
 
-    def batches(self, survey: Survey, states: Mapping[Tensor, Any]) -> list[Batch]:
+    def batches(self, lists: ParameterLists, states: Mapping[Tensor, Any]) -> list[Batch]:
         held = list(states.values())
         return [
-            survey.batch(members, _pick(held, places))
+            lists.batch(members, _pick(held, places))
             for members, places in zip(self._members, self._places, strict=True)
         ]
 
 
-def _outline(states: Mapping[Tensor, Any]) -> tuple[list[int], list[Slot | None]]:
-    return list(map(id, states)), list(map(getattr, states.values(), repeat("slot"), repeat(None)))
+def _outline(states: Mapping[Tensor, Any]) -> tuple[list[int], list[StateInfo | None]]:
+    return list(map(id, states)), list(map(getattr, states.values(), repeat("info"), repeat(None)))
 
 
 def _pick(values: list[Any], indices: list[int]) -> Sequence[Any]:
@@ -118,7 +120,7 @@ def _each(states: Sequence[dict[str, Any]], key: str) -> list[Any]:
 def _local_parts(tensors: list[Any]) -> tuple[list[Any], list[type]]:
     """Each tensor's `local_part`, and the type of that."""
     types = list(map(type, tensors))
-    if not any(hasattr(kind, "_local_tensor") for kind in set(types)):
+    if not any(map(is_dtensor_type, set(types))):
         return tensors, types
     parts = list(map(local_part, tensors))
     return parts, list(map(type, parts))

@@ -4,11 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
-from ottava._aliasing import guard_data_assignment
-
-aten = torch.ops.aten
+from ottava._torch.compiler import never_compiled
+from ottava._torch.dispatch import UNSCALE, aten
+from ottava._torch.subclass import Geometry, WrapperTensor
 
 CANNOT_ACCUMULATE = (
     "step_in_backward cannot accumulate gradients, and a parameter got a second one before "
@@ -24,30 +23,23 @@ _CANNOT_CLIP = (
 )
 
 
-class SpentGradient(Tensor):
+class SpentGradient(WrapperTensor):
     """It keeps the gradient's norm, and refuses any other use.
 
     With None in its place, clipping would silently do nothing, and report a norm of zero.
     """
 
     squared_norm: Tensor
-    lacks_memory = True
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
     def __new__(cls: type["SpentGradient"], like: Tensor, squared_norm: Tensor) -> "SpentGradient":
-        guard_data_assignment()
         with torch.inference_mode(False):
-            self = Tensor._make_wrapper_subclass(
-                cls, like.shape, (0,) * like.dim(), dtype=like.dtype, device=like.device
-            )
+            self = cls.blank(Geometry(like.shape, (0,) * like.dim()), like.dtype, like.device)
         self.squared_norm = squared_norm
-        torch._C._set_throw_on_mutable_data_ptr(self)
         return self
 
     @classmethod
-    @_disable_dynamo
+    @never_compiled
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
@@ -65,7 +57,7 @@ class SpentGradient(Tensor):
                 raise RuntimeError(_CANNOT_CLIP)
             if func is aten.add_.Tensor:
                 raise RuntimeError(CANNOT_ACCUMULATE)
-        if func is aten._amp_foreach_non_finite_check_and_unscale_.default:
+        if func is UNSCALE:
             raise RuntimeError(CANNOT_UNSCALE)
         raise RuntimeError(
             f"step_in_backward has applied and freed this gradient, so {func} cannot work on it: "

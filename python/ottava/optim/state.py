@@ -17,14 +17,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ottava._dtensor import local_part
 from ottava._ops import ops
+from ottava._torch.dtensor import local_part
 from ottava.optim.options import STATES
 from ottava.optim.pinned import pinned_zeros
 
 # Of a state dict. Version 1 has no master weights, which then start from the parameters.
 VERSION = 2
-_LAYOUT_VERSION = 1  # of the bytes in `moments`
+_FORMAT_VERSION = 1  # of the bytes in `moments`
 
 # Norm weights and biases are a thousandth of a model. A flat buffer of parameters is a vector too.
 _LARGEST_WITH_MASTER = 16384
@@ -35,7 +35,7 @@ TORCH_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 KEYS = frozenset({"step", "moments", "layout", "master", *TORCH_MOMENTS})
 
 
-class Layout(NamedTuple):
+class StateFormat(NamedTuple):
     states: str
     amsgrad: bool
     shape: torch.Size
@@ -44,7 +44,7 @@ class Layout(NamedTuple):
         return int(ops.state_bytes(self.shape.numel(), self.states, self.amsgrad))
 
     def header(self) -> Tensor:
-        numbers = [_LAYOUT_VERSION, STATES.index(self.states), self.amsgrad, *self.shape]
+        numbers = [_FORMAT_VERSION, STATES.index(self.states), self.amsgrad, *self.shape]
         return torch.tensor(numbers, dtype=torch.int64, device="cpu")
 
 
@@ -70,7 +70,7 @@ def _tensor(state: Mapping[str, Any], key: str) -> Tensor:
     return value
 
 
-def _layout_of(state: Mapping[str, Any]) -> Layout | None:
+def _format_of(state: Mapping[str, Any]) -> StateFormat | None:
     """None for torch's form."""
     if "layout" not in state and "moments" not in state:
         return None
@@ -78,10 +78,10 @@ def _layout_of(state: Mapping[str, Any]) -> Layout | None:
     if header.dtype != torch.int64 or header.dim() != 1 or len(header) < 3:
         raise ValueError("its 'layout' is damaged")
     version, position, amsgrad, *shape = header.tolist()
-    check_version(version, _LAYOUT_VERSION)
+    check_version(version, _FORMAT_VERSION)
     if not 0 <= position < len(STATES) or amsgrad not in (0, 1):
         raise ValueError("its 'layout' is damaged")
-    return Layout(STATES[position], bool(amsgrad), torch.Size(shape))
+    return StateFormat(STATES[position], bool(amsgrad), torch.Size(shape))
 
 
 def _check_shape(found: torch.Size, wanted: torch.Size) -> None:
@@ -100,8 +100,8 @@ def _step_of(state: Mapping[str, Any]) -> int:
 
 def decode(state: Mapping[str, Any], shape: torch.Size, device: torch.device) -> Tensor:
     """The moments of either form in fp32, one to a row. Refuses a state that is not sound."""
-    layout = _layout_of(state)
-    if layout is None:
+    format = _format_of(state)
+    if format is None:
         names = TORCH_MOMENTS[: 2 + (state.get(TORCH_MOMENTS[2]) is not None)]
         values = torch.empty(len(names), shape.numel(), dtype=torch.float32, device=device)
         for row, name in zip(values, names, strict=True):
@@ -111,15 +111,15 @@ def decode(state: Mapping[str, Any], shape: torch.Size, device: torch.device) ->
                 raise ValueError(f"its '{name}' has dtype {moment.dtype}")
             row.view(shape).copy_(moment.detach())
     else:
-        _check_shape(layout.shape, shape)
+        _check_shape(format.shape, shape)
         moments = _tensor(state, "moments")
-        if moments.dtype != torch.uint8 or moments.shape != (layout.state_bytes(),):
+        if moments.dtype != torch.uint8 or moments.shape != (format.state_bytes(),):
             raise ValueError(
-                f"its 'moments' must be {layout.state_bytes()} of uint8, "
+                f"its 'moments' must be {format.state_bytes()} of uint8, "
                 f"not {tuple(moments.shape)} of {moments.dtype}"
             )
         aligned = moments.to(device, copy=True)
-        values = ops.decode_moments(aligned, shape.numel(), layout.states, layout.amsgrad)
+        values = ops.decode_moments(aligned, shape.numel(), format.states, format.amsgrad)
     if values.numel() > 0:
         lowest, highest = values.amin(dim=1), values.amax(dim=1)
         if not (lowest.isfinite() & highest.isfinite()).all() or (lowest[1:] < 0).any():
@@ -128,17 +128,17 @@ def decode(state: Mapping[str, Any], shape: torch.Size, device: torch.device) ->
 
 
 def check(
-    state: Mapping[str, Any], layout: Layout, device: torch.device, trust_moments: bool = False
+    state: Mapping[str, Any], format: StateFormat, device: torch.device, trust_moments: bool = False
 ) -> None:
     """Refuses a saved state that `adopt` should not take."""
     if is_blank(state):
         return
     _step_of(state)
     if "master" in state:
-        _check_shape(_tensor(state, "master").shape, layout.shape)
-    if trust_moments and _layout_of(state) == layout:
+        _check_shape(_tensor(state, "master").shape, format.shape)
+    if trust_moments and _format_of(state) == format:
         return
-    if len(decode(state, layout.shape, device)) == 2 and layout.amsgrad:
+    if len(decode(state, format.shape, device)) == 2 and format.amsgrad:
         raise ValueError("it lacks the running maximum that amsgrad needs")
 
 
@@ -146,26 +146,26 @@ def has_learned(state: Mapping[str, Any], shape: torch.Size) -> bool:
     """False for a state that can make way for a new one, when its parameter has this shape."""
     if is_blank(state):
         return False
-    layout = _layout_of(state)
-    if layout is None:
+    format = _format_of(state)
+    if format is None:
         return True
-    return not _tensor(state, "moments").is_meta and (layout.shape == shape or _step_of(state) > 0)
+    return not _tensor(state, "moments").is_meta and (format.shape == shape or _step_of(state) > 0)
 
 
 def adopt(
     state: Mapping[str, Any],
-    layout: Layout,
+    format: StateFormat,
     device: torch.device,
     *,
     offload: bool,
     with_master: bool,
     reusable: Collection[int],
 ) -> State:
-    """A state with this layout and place, from one of either form or from a blank one.
+    """A state with this format and place, from one of either form or from a blank one.
 
     `reusable` has the ids of the tensors that need no copy if they fit as they are.
     """
-    if not has_learned(state, layout.shape):
+    if not has_learned(state, format.shape):
         state = {}
     pinned = offload and device.type == "cuda"
 
@@ -185,37 +185,37 @@ def adopt(
     else:
         step = torch.full((), _step_of(state) if state else 0, dtype=torch.int64, device=device)
     if (
-        fits("moments", torch.uint8, (layout.state_bytes(),), pinned)
-        and _layout_of(state) == layout
+        fits("moments", torch.uint8, (format.state_bytes(),), pinned)
+        and _format_of(state) == format
     ):
         moments = state["moments"]
     else:
-        moments = _encoded(state, layout, device, pinned)
-    adopted = {"step": step, "moments": moments, "layout": layout.header()}
-    if with_master and fits("master", torch.float32, layout.shape):
+        moments = _encoded(state, format, device, pinned)
+    adopted = {"step": step, "moments": moments, "layout": format.header()}
+    if with_master and fits("master", torch.float32, format.shape):
         adopted["master"] = state["master"]
     elif with_master:
-        adopted["master"] = torch.zeros(layout.shape, dtype=torch.float32, device=device)
+        adopted["master"] = torch.zeros(format.shape, dtype=torch.float32, device=device)
         master = state.get("master")
-        if isinstance(master, Tensor) and local_part(master).shape == layout.shape:
+        if isinstance(master, Tensor) and local_part(master).shape == format.shape:
             adopted["master"].copy_(local_part(master).detach())
     return adopted
 
 
 def _encoded(
-    state: Mapping[str, Any], layout: Layout, device: torch.device, pinned: bool
+    state: Mapping[str, Any], format: StateFormat, device: torch.device, pinned: bool
 ) -> Tensor:
     if pinned:
-        moments = pinned_zeros(layout.state_bytes(), device)
+        moments = pinned_zeros(format.state_bytes(), device)
     else:
-        moments = torch.zeros(layout.state_bytes(), dtype=torch.uint8, device=device)
-    if state and _layout_of(state) == layout and _tensor(state, "moments").shape == moments.shape:
+        moments = torch.zeros(format.state_bytes(), dtype=torch.uint8, device=device)
+    if state and _format_of(state) == format and _tensor(state, "moments").shape == moments.shape:
         moments.copy_(state["moments"])
     elif state:
-        values = decode(state, layout.shape, device)
-        if layout.amsgrad and len(values) == 2:
+        values = decode(state, format.shape, device)
+        if format.amsgrad and len(values) == 2:
             values = values[[0, 1, 1]]
-        moments.copy_(ops.encode_moments(values[: 2 + layout.amsgrad], layout.states))
+        moments.copy_(ops.encode_moments(values[: 2 + format.amsgrad], format.states))
     return moments
 
 

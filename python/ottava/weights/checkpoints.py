@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ottava._dtensor import with_local_part
+from ottava._torch.dtensor import is_dtensor_type, local_part, with_local_part
+from ottava._torch.modules import own_parameters
 from ottava.weights import chain
 from ottava.weights.packed import Packed
 from ottava.weights.state_values import StateValues
@@ -19,7 +20,7 @@ _successors: weakref.WeakKeyDictionary[Store, tuple[Any, Store]] = weakref.WeakK
 
 def after_save(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     chain.end()  # a resumed run could not go on with it
-    for name, parameter in module._parameters.items():
+    for name, parameter in own_parameters(module).items():
         value: Any = state.get(prefix + name)
         if value is parameter:  # keep_vars asks for the Parameter itself
             continue
@@ -36,8 +37,8 @@ def _saved(weight: Float8Weight) -> Tensor:
 
 
 def _shard_of(value: Any) -> Tensor | None:
-    """The local part of a DTensor."""
-    return getattr(value, "_local_tensor", None)
+    """None for anything but a DTensor."""
+    return local_part(value) if is_dtensor_type(type(value)) else None
 
 
 def before_load(
@@ -45,7 +46,7 @@ def before_load(
 ) -> None:
     if not metadata.get("assign_to_params_buffers", False):
         return
-    for name, weight in module._parameters.items():
+    for name, weight in own_parameters(module).items():
         value = state.get(prefix + name)
         shard, loaded_shard = _shard_of(weight), _shard_of(value)
         if isinstance(shard, Float8Weight) and loaded_shard is not None:

@@ -1,69 +1,51 @@
 """What each of PyTorch's operators does with a Float8Weight."""
 
-from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ottava._mutation import written_tensors
-from ottava._ops import FLOAT_DTYPES, ops
+from ottava._ops import ops
+from ottava._ops.layout import FLOAT_DTYPES
+from ottava._torch.dispatch import (
+    PIN_MEMORY,
+    TO_COPY,
+    UNMARKED_VIEWS,
+    OpOverload,
+    aten,
+    foreach,
+    is_composite,
+    tree_leaves,
+    tree_map_only,
+    written_tensors,
+)
+from ottava._torch.subclass import Geometry
+from ottava._torch.tensors import view_base
 from ottava.weights.cached import Cached
 from ottava.weights.packed import Packed, Unpacked
 from ottava.weights.stepping import can_step, step
 from ottava.weights.store import Store, is_traced
+from ottava.weights.view import WeightView, no_raw_memory
 from ottava.weights.writes import write
 
-if TYPE_CHECKING:
-    from ottava.weights.tensor import Float8Weight
-
-aten: Any = torch.ops.aten
-
-# Gives [form, token] for a weight that has this FP8 form, else [values]. It is how compiled code
-# reaches a store: Dynamo records the call, and tracing then sees only what the store does.
-torch.library.define(
-    "ottava::weight_operand", "(Tensor weight, str recipe, bool transposed) -> Tensor[]"
-)
-weight_operand: Any = torch.ops.ottava.weight_operand.default
-
-
-@torch.library.impl("ottava::weight_operand", "default")
-def _(weight: Tensor, recipe: str, transposed: bool) -> list[Tensor]:
-    if weight is None or weight.dtype not in FLOAT_DTYPES or weight.layout != torch.strided:
-        raise ValueError(f"a weight must be a dense tensor of one of {FLOAT_DTYPES}")
-    if weight.numel() and not weight.untyped_storage().nbytes():
-        raise ValueError("the weight has no memory behind it")
-    return [weight.clone()]
-
-
 _SAME_VIEW = {aten.detach.default, aten.alias.default}
-_UNMARKED_VIEWS = {aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes}
-_CONVERSIONS = {aten._to_copy, aten.copy_, aten._foreach_copy_}
-_SHARDING = {aten.new_zeros, aten._to_copy, aten._pin_memory, aten.constant_pad_nd}
+_CONVERSIONS = {TO_COPY, aten.copy_, foreach("copy_")}
+_SHARDING = {aten.new_zeros, TO_COPY, PIN_MEMORY, aten.constant_pad_nd}
 
 
-def no_raw_memory(weight: "Float8Weight") -> RuntimeError:
-    return RuntimeError(
-        f"a {weight.store.mode} weight gives no access to raw memory: take its values from "
-        'state_dict(), or convert again with weights="plain"'
-    )
-
-
-def run(kind: type["Float8Weight"], func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+def run(func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     """Float8Weight.__torch_dispatch__."""
-    if func is weight_operand:
+    if func is ops.weight_operand:
         weight = args[0]
         parts = weight.fp8_operand(*args[1:]) or (weight.read(),)
         return [part for part in parts if part is not None]
-    if func is ops.adamw_update.default and can_step(kind, args[0]):
+    if func is ops.adamw_update and can_step(args[0]):
         return step(*args)
-    if _is_composite(func):  # as under inference_mode; its parts tell whether it makes a view
+    if is_composite(func):  # as under inference_mode; its parts tell whether it makes a view
         return func.decompose(*args, **kwargs)
     if func is aten.detach_.default:
         return args[0]
-    if torch.Tag.inplace_view in func.tags and isinstance(args[0], kind):
+    if torch.Tag.inplace_view in func.tags and isinstance(args[0], WeightView):
         raise RuntimeError(
             f"{func} cannot change the shape or memory of a {args[0].store.mode} weight; "
             "assign to its .data instead"
@@ -71,26 +53,30 @@ def run(kind: type["Float8Weight"], func: OpOverload, args: Any, kwargs: dict[st
     if func.overloadpacket is aten.set_:
         raise no_raw_memory(args[1])
     for weight in args[:1]:
-        if isinstance(weight, kind) and weight.requires_grad and isinstance(weight.store, Packed):
+        if (
+            isinstance(weight, WeightView)
+            and weight.requires_grad
+            and isinstance(weight.store, Packed)
+        ):
             weight.store.excursion = None  # what is written to it now is training
-    if (func.is_view or func.overloadpacket in _UNMARKED_VIEWS) and isinstance(args[0], kind):
+    if (func.is_view or func.overloadpacket in UNMARKED_VIEWS) and isinstance(args[0], WeightView):
         return _view(func, args[0], args[1:], kwargs)
     written = written_tensors(func, args, kwargs)
-    if any(isinstance(tensor, kind) for tensor in written):
-        return write(kind, func, args, kwargs, written)
-    return _read(kind, func, args, kwargs)
+    if any(isinstance(tensor, WeightView) for tensor in written):
+        return write(func, args, kwargs, written)
+    return _read(func, args, kwargs)
 
 
-def _read(kind: type["Float8Weight"], func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-    source = args[0] if args and isinstance(args[0], kind) else None
+def _read(func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    source = args[0] if args and isinstance(args[0], WeightView) else None
     if source is not None and (held := _from_packed(func, source, args[1:], kwargs)) is not None:
         return held
-    if func is aten.cat.default and (flat := _flattened(kind, args[0])) is not None:
+    if func is aten.cat.default and (flat := _flattened(args[0])) is not None:
         return flat
-    if source is not None and func is aten._to_copy.default:
+    if source is not None and func is TO_COPY.default:
         kwargs = kwargs | {"dtype": kwargs.get("dtype") or source.dtype}
     target = _conversion_dtype(func, args, kwargs)
-    args, kwargs = tree_map_only(kind, lambda weight: weight.read(target), (args, kwargs))
+    args, kwargs = tree_map_only(WeightView, lambda weight: weight.read(target), (args, kwargs))
     result = func(*args, **kwargs)
     if source is not None and isinstance(source.store, Cached):
         return _from_cached(func, source, result, kwargs)
@@ -101,22 +87,16 @@ def _conversion_dtype(func: OpOverload, args: Any, kwargs: dict[str, Any]) -> to
     """What a copy's source is read as, so that a packed one is rounded once, and without bias."""
     if func.overloadpacket not in _CONVERSIONS:
         return None
-    if func is aten._to_copy.default:
+    if func is TO_COPY.default:
         return kwargs.get("dtype")
     dtypes = {tensor.dtype for tensor in tree_leaves(args[0])}
     return dtypes.pop() if len(dtypes) == 1 else torch.float32
 
 
-@cache
-def _is_composite(func: OpOverload) -> bool:
-    return func.namespace == "aten" and func._can_decompose()
-
-
-def _view(func: OpOverload, weight: "Float8Weight", args: Any, kwargs: dict[str, Any]) -> Any:
+def _view(func: OpOverload, weight: WeightView, args: Any, kwargs: dict[str, Any]) -> Any:
     def like(shape: Tensor) -> Tensor:
-        geometry = shape.shape, shape.stride(), shape.storage_offset()
-        view = type(weight)(weight.store, weight.dtype, geometry, weight.is_inference())  # type: ignore[arg-type]
-        torch._functionalize_unsafe_set(view, weight)  # so that torch, too, knows them as aliases
+        view = type(weight)(weight.store, weight.dtype, Geometry.of(shape), weight.is_inference())
+        view.mark_as_view_of(weight)
         return view
 
     if func in _SAME_VIEW:
@@ -125,24 +105,22 @@ def _view(func: OpOverload, weight: "Float8Weight", args: Any, kwargs: dict[str,
         if not isinstance(weight.store, Cached):
             raise no_raw_memory(weight)
         return weight.export().view(args[0])
-    whole = torch.empty(weight.store.layout.shape, dtype=weight.dtype, device="meta")
+    whole = torch.empty(weight.store.spec.shape, dtype=weight.dtype, device="meta")
     shapes = func(weight.within(whole), *args, **kwargs)
     return like(shapes) if isinstance(shapes, Tensor) else [like(shape) for shape in shapes]
 
 
-def _from_cached(func: OpOverload, weight: "Float8Weight", result: Any, kwargs: Any) -> Any:
+def _from_cached(func: OpOverload, weight: WeightView, result: Any, kwargs: Any) -> Any:
     """FSDP2 and DTensor build shards with copies, and only a cached one is gathered in FP8."""
     packet = func.overloadpacket
     if packet not in _SHARDING and not (packet is aten.empty_like and kwargs.get("device")):
         return result
     if not result.is_floating_point() or not result.is_contiguous() or is_traced(result):
         return result
-    return _new(
-        weight, Cached.holding(result, weight.store.layout.for_tensor(result)), result.dtype
-    )
+    return _new(weight, Cached.holding(result, weight.store.spec.for_tensor(result)), result.dtype)
 
 
-def _from_packed(func: OpOverload, weight: "Float8Weight", args: Any, kwargs: Any) -> Any:
+def _from_packed(func: OpOverload, weight: WeightView, args: Any, kwargs: Any) -> Any:
     """A copy stays packed when a module converts its Parameter, or the device alone changes.
 
     Any other is an ordinary tensor, which may become a master weight or an optimizer's state.
@@ -154,7 +132,7 @@ def _from_packed(func: OpOverload, weight: "Float8Weight", args: Any, kwargs: An
         return None
     sharding = isinstance(weight, nn.Parameter) and not torch.is_grad_enabled()
     dtype, device = kwargs.get("dtype") or weight.dtype, kwargs.get("device") or weight.device
-    if func is aten._to_copy.default and dtype in FLOAT_DTYPES:
+    if func is TO_COPY.default and dtype in FLOAT_DTYPES:
         if store.is_moving or (dtype == weight.dtype and device != weight.device):
             with torch.inference_mode(False):
                 return _new(weight, store.copied(lambda part: part.to(device, copy=True)), dtype)
@@ -162,23 +140,23 @@ def _from_packed(func: OpOverload, weight: "Float8Weight", args: Any, kwargs: An
         return _new(weight, store.zeros_on(device), dtype)
     elif sharding and func is aten.new_zeros.default and dtype in FLOAT_DTYPES:
         zeros = func(store.codes, *args, **kwargs | {"dtype": dtype})
-        return _new(weight, Unpacked(store.layout.for_tensor(zeros), zeros), dtype)
+        return _new(weight, Unpacked(store.spec.for_tensor(zeros), zeros), dtype)
     return None
 
 
-def _flattened(kind: type["Float8Weight"], tensors: list[Tensor]) -> Tensor | None:
+def _flattened(tensors: list[Tensor]) -> Tensor | None:
     """DDP's `cat` of flat, detached tensors, if their dtype is too narrow for the packed ones."""
-    packed = [t for t in tensors if isinstance(t, kind) and t.store.mode == Packed.mode]
+    packed = [t for t in tensors if isinstance(t, WeightView) and t.store.mode == Packed.mode]
     if not packed or any(t.ndim != 1 or t.dtype != packed[0].dtype for t in tensors):
         return None
     if packed[0].dtype.itemsize >= 4 or torch.compiler.is_compiling():
         return None
-    if any(isinstance(t._base, nn.Parameter) for t in tensors):  # as in parameters_to_vector
+    if any(isinstance(view_base(t), nn.Parameter) for t in tensors):  # as in parameters_to_vector
         return None
-    values = torch.cat([t.exact() if isinstance(t, kind) else t for t in tensors])
-    layout = packed[0].store.layout.for_tensor(values)
-    return _new(packed[0], Unpacked(layout, values), packed[0].dtype)
+    values = torch.cat([t.exact() if isinstance(t, WeightView) else t for t in tensors])
+    spec = packed[0].store.spec.for_tensor(values)
+    return _new(packed[0], Unpacked(spec, values), packed[0].dtype)
 
 
-def _new(like: "Float8Weight", store: Store, dtype: torch.dtype) -> "Float8Weight":
+def _new(like: WeightView, store: Store, dtype: torch.dtype) -> WeightView:
     return type(like)(store, dtype)

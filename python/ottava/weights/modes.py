@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ottava._dtensor import local_part
 from ottava._interrupts import Uninterrupted
+from ottava._torch.dtensor import local_part
+from ottava._torch.tensors import gradient_node, swap_contents
 from ottava.recipe import Recipe
 from ottava.weights.dither import Dither, is_coarse
 from ottava.weights.packed import Packed
@@ -76,8 +77,10 @@ def _hold(weight: Tensor, mode: str, recipe: Recipe, transposed: bool, one_byte:
                 cached = weight.store.mode == "cached"
                 become(weight, nn.Parameter(weight.export() if cached else weight.read()))
         elif not _is_held(weight, mode, recipe, transposed):
-            held = isinstance(weight, Float8Weight)
-            dither = weight.store.layout.dither if held else Dither(is_coarse(weight))
+            if isinstance(weight, Float8Weight):
+                dither = weight.store.spec.dither
+            else:
+                dither = Dither(is_coarse(weight))
             become(weight, wrap(weight, mode, recipe.text, transposed, dither))
     if isinstance(weight, Float8Weight) and isinstance(weight.store, Packed):
         if one_byte:
@@ -89,7 +92,7 @@ def _hold(weight: Tensor, mode: str, recipe: Recipe, transposed: bool, one_byte:
 def _is_held(weight: Tensor, mode: str, recipe: Recipe, transposed: bool) -> bool:
     if not (isinstance(weight, Float8Weight) and weight.is_whole and weight.store.mode == mode):
         return False
-    return (weight.store.layout.recipe, weight.store.layout.transposed) == (recipe.text, transposed)
+    return (weight.store.spec.recipe, weight.store.spec.transposed) == (recipe.text, transposed)
 
 
 def become(weight: Any, other: Any) -> None:
@@ -99,28 +102,16 @@ def become(weight: Any, other: Any) -> None:
         with Uninterrupted():
             weight.take_over(other)
         return
-    # torch.utils.swap_tensors would refuse a Parameter that compiled code refers to weakly.
-    attributes = weight.attributes() if isinstance(weight, Float8Weight) else dict(vars(weight))
-    attributes.pop("_is_param", None)
+    attributes = weight.attributes() if isinstance(weight, Float8Weight) else vars(weight)
     other = nn.Parameter(other, weight.requires_grad)
     if weight.grad_dtype != weight.dtype:
         other.grad_dtype = weight.grad_dtype
     other.grad = weight.grad
-    torch.clear_autocast_cache()  # its weak references would forbid the swap
-    in_graph = weight._use_count() > 1 and weight.requires_grad
-    node = torch.autograd.graph.get_gradient_edge(weight).node if in_graph else None
-    kinds = type(other), type(weight)
-    dictionaries = attributes | vars(other), vars(weight)
+    node = gradient_node(weight)
     with Uninterrupted():
-        torch._C._swap_tensor_impl(weight, other)  # first, as the one step that can fail
-        weight.__class__, other.__class__ = kinds
-        weight.__dict__, other.__dict__ = dictionaries
+        swap_contents(weight, other, attributes)
         if node is not None:
             node.register_prehook(_refuse_old_graph)
-        # Hooks belong to the Python object, and assigning them tells the new contents.
-        for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-            if getattr(weight, hooks):
-                setattr(weight, hooks, getattr(weight, hooks))
 
 
 def _refuse_old_graph(*_: object) -> None:

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from ottava.weights.dispatch import weight_operand
-from ottava.weights.store import Operand
+from ottava._ops import ops
+from ottava.weights.store import OperandParts
 from ottava.weights.tensor import Float8Weight
 
 
-def forward_operand(weight: Tensor, recipe: str, transposed: bool = False) -> Operand:
-    """The `weight` and `weight_scales` of a forward product; call it where grad mode is off.
+def forward_operand(weight: Tensor, recipe: str, transposed: bool = False) -> OperandParts:
+    """The `weight` and `weight_scales` of fprop; call it where grad mode is off.
 
     Args:
         weight: a matrix, or a tensor whose leading axes together are its rows.
@@ -19,15 +19,15 @@ def forward_operand(weight: Tensor, recipe: str, transposed: bool = False) -> Op
     return _operand(weight, recipe, transposed, transposed)
 
 
-def backward_operand(weight: Tensor, recipe: str, transposed: bool = False) -> Operand:
-    """The same for the input's gradient: the transpose in FP8, or else the weight itself."""
+def backward_operand(weight: Tensor, recipe: str, transposed: bool = False) -> OperandParts:
+    """The same for dgrad: the transpose in FP8, or else the weight itself."""
     return _operand(weight, recipe, not transposed, transposed)
 
 
-def _operand(weight: Tensor, recipe: str, fp8_transposed: bool, transposed: bool) -> Operand:
+def _operand(weight: Tensor, recipe: str, fp8_transposed: bool, transposed: bool) -> OperandParts:
     if isinstance(weight, Float8Weight):
         if torch.compiler.is_compiling():
-            weight, *token = weight_operand(weight, recipe, fp8_transposed)
+            weight, *token = ops.weight_operand(weight, recipe, fp8_transposed)
             if weight.dtype == torch.uint8:
                 return weight, token[0] if token else None
         elif operand := weight.fp8_operand(recipe, fp8_transposed):
@@ -35,7 +35,7 @@ def _operand(weight: Tensor, recipe: str, fp8_transposed: bool, transposed: bool
         else:
             weight = weight.read()
     elif hasattr(type(weight), "fp8_operand"):  # the compiler hides it on the tensor
-        gathered: Operand = weight.fp8_operand(recipe, fp8_transposed)  # type: ignore[attr-defined]
+        gathered: OperandParts = weight.fp8_operand(recipe, fp8_transposed)  # type: ignore[attr-defined]
         return gathered
     if weight.ndim > 2:
         weight = weight.flatten(0, -2)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ottava._torch.modules import apply_by_class, has_hook, own_parameters
 from ottava.weights.checkpoints import after_save, before_load
 from ottava.weights.modes import become
 from ottava.weights.tensor import Float8Weight
@@ -15,7 +16,7 @@ from ottava.weights.tensor import Float8Weight
 
 def guard_state_dicts(module: nn.Module) -> None:
     """Makes a module's state dicts ordinary, and its loading keep each weight's mode."""
-    if after_save not in module._state_dict_hooks.values():
+    if not has_hook(module, after_save):
         module.register_state_dict_post_hook(after_save)
         module.register_load_state_dict_pre_hook(before_load)
 
@@ -37,7 +38,7 @@ class _Apply:
     def __call__(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         module = self.module()
         with moving_weights(module, fn):
-            return type(module)._apply(module, fn, recurse)
+            return apply_by_class(module, fn, recurse)
 
 
 @contextmanager
@@ -46,7 +47,7 @@ def moving_weights(module: nn.Module, function: Callable[[Tensor], Tensor]) -> I
 
     Its own way with a tensor subclass would drop their hooks and attributes.
     """
-    parameters: dict[str, Any] = module._parameters
+    parameters = own_parameters(module)
     held = {name: p for name, p in parameters.items() if isinstance(p, Float8Weight)}
     try:
         parameters.update(dict.fromkeys(held))

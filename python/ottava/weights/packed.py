@@ -2,40 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from ottava._meta import register_fake
-from ottava._ops import FLOAT_DTYPES, ops
-from ottava._shapes import matrix_shape, operand_bytes
-from ottava.recipe import Cast
+from ottava._ops import ops
+from ottava._ops.layout import FLOAT_DTYPES
+from ottava._torch.tensors import foreach_copy_
 from ottava.weights import chain
 from ottava.weights.dither import is_coarse
 from ottava.weights.excursion import Excursion
-from ottava.weights.store import Layout, Operand, Store, is_captured, is_traced
-
-
-@register_fake("ottava::pack_weight")
-def _(values: Tensor, cast: str, key: Tensor | None) -> tuple[Tensor, Tensor]:
-    size = operand_bytes(*matrix_shape(values.shape), Cast.parse(cast))
-    return (
-        values.new_empty(size, dtype=torch.uint8),
-        values.new_empty(values.numel(), dtype=torch.uint8),
-    )
-
-
-@register_fake("ottava::unpack_weight")
-def _(codes: Tensor, remainder: Tensor, *arguments: Any) -> Tensor:
-    *_, count, dtype, _ = arguments
-    return codes.new_empty(count, dtype=dtype)
-
-
-@register_fake("ottava::transpose_weight")
-def _(codes: Tensor, remainder: Tensor, rows: int, cols: int, cast: str) -> Tensor:
-    return codes.new_empty(operand_bytes(cols, rows, Cast.parse(cast)))
+from ottava.weights.store import OperandParts, Store, WeightSpec, is_captured, is_traced
 
 
 class Packed(Store):
@@ -58,19 +36,19 @@ class Packed(Store):
     is_replayed = False  # whether a CUDA graph uses these bytes, and holds the dither as it was
 
     def __init__(
-        self, layout: Layout, codes: Tensor, remainder: Tensor, repeats: Tensor | None = None
+        self, spec: WeightSpec, codes: Tensor, remainder: Tensor, repeats: Tensor | None = None
     ) -> None:
-        self.layout = layout
+        self.spec = spec
         self.codes = codes
         self.remainder = remainder
         self.repeats = codes.new_zeros(2, dtype=torch.int32) if repeats is None else repeats
 
     @classmethod
-    def holding(cls, values: Tensor, layout: Layout) -> Self:
+    def holding(cls, values: Tensor, spec: WeightSpec) -> Self:
         with torch.inference_mode(False):
             values = values if values.dtype in FLOAT_DTYPES else values.float()
             key = _checksum(values) if values.dtype == torch.float32 else None
-            return cls(layout, *ops.pack_weight(values, layout.text, key))
+            return cls(spec, *ops.pack_weight(values, spec.text, key))
 
     @property
     def device(self) -> torch.device:
@@ -82,7 +60,7 @@ class Packed(Store):
 
     @property
     def has_remainder(self) -> bool:
-        return self.remainder.numel() == self.layout.numel
+        return self.remainder.numel() == self.spec.numel
 
     def drop_remainder(self) -> None:
         """Rounds each value to its code."""
@@ -102,20 +80,20 @@ class Packed(Store):
                 "compiled code cannot write to a weight that was packed while frozen: "
                 "unfreeze it and convert again"
             )
-        self.set_width(wide or self.layout.dither.wide)
+        self.set_width(wide or self.spec.dither.wide)
         with torch.inference_mode(False):
-            self.remainder = self.codes.new_zeros(self.layout.numel)
+            self.remainder = self.codes.new_zeros(self.spec.numel)
 
     def set_width(self, wide: bool) -> None:
-        layout = self.layout.with_width(wide)
+        spec = self.spec.with_width(wide)
         if not self.has_remainder:
-            self.layout = layout
-        elif layout != self.layout and not self.is_replayed:
-            other = self.holding(self.exact(), layout)
-            vars(self).update(layout=layout, codes=other.codes, remainder=other.remainder)
+            self.spec = spec
+        elif spec != self.spec and not self.is_replayed:
+            other = self.holding(self.exact(), spec)
+            vars(self).update(spec=spec, codes=other.codes, remainder=other.remainder)
 
     def assign(self, other: "Packed") -> None:
-        """Takes the bytes of a store of this layout. A dropped remainder returns if needed."""
+        """Takes the bytes of a store of this spec. A dropped remainder returns if needed."""
         chain.take(self)
         self.excursion = None
         if not self.has_remainder and other.needs_remainder():
@@ -134,18 +112,17 @@ class Packed(Store):
             self.codes.copy_(codes)
             self.remainder.copy_(remainder)
         else:  # in one call, which Ctrl-C cannot split
-            torch._foreach_copy_([self.codes, self.remainder], [codes, remainder])
+            foreach_copy_([self.codes, self.remainder], [codes, remainder])
 
     def unpack(self, dtype: torch.dtype, span: range) -> Tensor:
         """A span of the flattened values."""
         if dtype not in FLOAT_DTYPES:
             return self.unpack(torch.float32, span).to(dtype)
         key = None if dtype == torch.float32 else _checksum(self.remainder)
-        values: Tensor = ops.unpack_weight(*self._arguments(), span.start, len(span), dtype, key)
-        return values
+        return ops.unpack_weight(*self._arguments(), span.start, len(span), dtype, key)
 
     def exact(self) -> Tensor:
-        return self.unpack(torch.float32, range(self.layout.numel)).view(self.layout.shape)
+        return self.unpack(torch.float32, range(self.spec.numel)).view(self.spec.shape)
 
     @classmethod
     def open(cls, stores: Sequence[Self]) -> list[Tensor]:
@@ -174,12 +151,12 @@ class Packed(Store):
             self.repeats.copy_(torch.stack([key, count]))
             key = key + count
         if not self.has_remainder:
-            written = type(self)(self.layout, *ops.pack_weight(values, self.layout.text, key))
+            written = type(self)(self.spec, *ops.pack_weight(values, self.spec.text, key))
             if not written.needs_remainder():
                 self._copy(written.codes, self.remainder)
                 return
             self._add_remainder(wide=not is_traced(values) and is_coarse(values))
-        self._copy(*ops.pack_weight(values, self.layout.text, key))
+        self._copy(*ops.pack_weight(values, self.spec.text, key))
         if not is_traced(values):
             chain.extend(self, values)
 
@@ -187,7 +164,7 @@ class Packed(Store):
         tolerance = excursion.end_write(values)
         if tolerance is None or not self.has_remainder or self.is_replayed:
             return False
-        nearest = self.holding(values, self.layout.with_width(False))
+        nearest = self.holding(values, self.spec.with_width(False))
         nearest.drop_remainder()
         if not (nearest.exact() - values).norm() <= tolerance:
             return False
@@ -197,28 +174,28 @@ class Packed(Store):
     def export(self) -> Tensor:
         return self.exact()
 
-    def operand(self, transposed: bool) -> Operand:
+    def operand(self, transposed: bool) -> OperandParts:
         chain.end()
         return ops.transpose_weight(*self._arguments()) if transposed else self.codes, None
 
     def copied(self, move: Callable[[Tensor], Tensor]) -> Self:
-        other = type(self)(self.layout, *(move(getattr(self, part)) for part in self.parts))
-        layout = self.layout.for_tensor(other.codes)
-        if layout.cast == self.layout.cast:
+        other = type(self)(self.spec, *(move(getattr(self, part)) for part in self.parts))
+        spec = self.spec.for_tensor(other.codes)
+        if spec.cast == self.spec.cast:
             return other
-        refolded = self.holding(other.exact(), replace(layout, shape=self.layout.shape))
+        refolded = self.holding(other.exact(), replace(spec, shape=self.spec.shape))
         if not self.has_remainder:
             refolded.drop_remainder()
         return refolded
 
     def zeros_on(self, device: torch.device) -> Self:
         """Stands in for uninitialised values, whose scales would flush the first ones written."""
-        layout = self.layout.for_tensor(torch.empty((), device=device).expand(self.layout.shape))
-        codes = torch.zeros(layout.operand_bytes(False), dtype=torch.uint8, device=device)
-        return type(self)(layout, codes, codes.new_zeros(self.remainder.shape))
+        spec = self.spec.for_tensor(torch.empty((), device=device).expand(self.spec.shape))
+        codes = torch.zeros(spec.operand_bytes(False), dtype=torch.uint8, device=device)
+        return type(self)(spec, codes, codes.new_zeros(self.remainder.shape))
 
     def _arguments(self) -> tuple[Tensor, Tensor, int, int, str]:
-        return self.codes, self.remainder, *self.layout.sides(False), self.layout.text
+        return self.codes, self.remainder, *self.spec.sides(False), self.spec.text
 
 
 def expose(stores: Sequence[Packed]) -> None:
@@ -246,13 +223,13 @@ class Unpacked(Store):
     mode = "packed"
     parts = ("values",)
 
-    def __init__(self, layout: Layout, values: Tensor) -> None:
-        self.layout = layout
+    def __init__(self, spec: WeightSpec, values: Tensor) -> None:
+        self.spec = spec
         self.values = values
 
     @classmethod
-    def holding(cls, values: Tensor, layout: Layout) -> Self:
-        return cls(layout, values)
+    def holding(cls, values: Tensor, spec: WeightSpec) -> Self:
+        return cls(spec, values)
 
     @property
     def device(self) -> torch.device:
@@ -272,4 +249,4 @@ class Unpacked(Store):
         return None
 
     def copied(self, move: Callable[[Tensor], Tensor]) -> Self:
-        return type(self)(self.layout, move(self.values))
+        return type(self)(self.spec, move(self.values))

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from ottava._torch.subclass import Geometry
 from ottava.weights.store import Store
-from ottava.weights.tensor import Float8Weight, Geometry
+from ottava.weights.tensor import Float8Weight
 
 
 class _HostCopy:
@@ -18,7 +19,7 @@ class _HostCopy:
     """
 
     def __init__(self, store: Store) -> None:
-        self.nbytes = store.layout.numel * torch.float32.itemsize
+        self.nbytes = store.spec.numel * torch.float32.itemsize
         self.kept: UntypedStorage | None = None
         self.is_filled = False
         self._memory: Any = lambda: None
@@ -51,7 +52,7 @@ class StateValues(Float8Weight):
     def __new__(
         cls, store: Store, dtype: torch.dtype, view: Geometry | None = None, inference: bool = False
     ) -> "StateValues":
-        self: StateValues = super().__new__(cls, store, dtype, view, inference)  # type: ignore[assignment]
+        self = super().__new__(cls, store, dtype, view, inference)
         self.host = _host_copies.setdefault(id(store), _HostCopy(store))
         return self
 
@@ -59,10 +60,11 @@ class StateValues(Float8Weight):
         """An ordinary tensor with the values as they are now."""
         if self.is_meta:
             return self.read()
-        sizes, strides, offset = self.geometry
         with torch.inference_mode(False):
             values = torch.empty(0, dtype=torch.float32, device="cpu")
-            return values.set_(self.host.memory(), offset, sizes, strides).copy_(self.read())
+            return values.set_(
+                self.host.memory(), self.storage_offset(), self.shape, self.stride()
+            ).copy_(self.read())
 
     def data_ptr(self) -> int:  # type: ignore[override]
         self.host.address()
@@ -75,11 +77,11 @@ class StateValues(Float8Weight):
     def storage(self) -> Any:
         return _UnreadStorage(self, self.element_size())
 
-    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         return self.read().__dlpack__(*args, **kwargs)
 
     @property
-    def __tensor_flatten__(self) -> Any:  # type: ignore[override]
+    def __tensor_flatten__(self) -> Any:
         raise AttributeError  # or a saver would size its shards by the packed bytes
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:

@@ -9,15 +9,15 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _get_current_dispatch_mode
 from typing_extensions import Self
 
-from ottava._shapes import matrix_shape, operand_bytes
-from ottava.recipe import Cast, Recipe
+from ottava._ops.layout import matrix_shape, operand_bytes
+from ottava._torch.dispatch import is_in_a_mode
+from ottava.recipe import Recipe
 from ottava.weights.dither import Dither
 
-# The `weight` and `weight_scales` of the layer's operators.
-Operand = tuple[Tensor, Tensor | None]
+# A weight as a GEMM takes it: the `weight` and `weight_scales` of a layer's operators.
+OperandParts = tuple[Tensor, Tensor | None]
 
 
 @cache
@@ -28,26 +28,26 @@ def weight_cast(recipe: str) -> str | None:
 
 
 @dataclass(frozen=True)
-class Layout:
+class WeightSpec:
     """How a tensor is quantised: as the matrix whose rows are all its leading axes."""
 
     shape: tuple[int, ...]
     recipe: str
-    transposed: bool  # whether the forward product takes that matrix's transpose
+    transposed: bool  # whether fprop takes that matrix's transpose
     cast: str  # on the weight's device, where MX blocks may be folded
     dither: Dither
 
     @staticmethod
-    def of(like: Tensor, recipe: str, transposed: bool, dither: Dither) -> "Layout":
+    def of(like: Tensor, recipe: str, transposed: bool, dither: Dither) -> "WeightSpec":
         cast = weight_cast(Recipe.named(recipe).on(like.device).text)
         assert cast is not None
-        return Layout(tuple(like.shape), recipe, transposed, cast, dither)
+        return WeightSpec(tuple(like.shape), recipe, transposed, cast, dither)
 
-    def for_tensor(self, like: Tensor) -> "Layout":
+    def for_tensor(self, like: Tensor) -> "WeightSpec":
         """The same recipe, for another shape or device."""
-        return Layout.of(like, self.recipe, self.transposed, self.dither)
+        return WeightSpec.of(like, self.recipe, self.transposed, self.dither)
 
-    def with_width(self, wide: bool) -> "Layout":
+    def with_width(self, wide: bool) -> "WeightSpec":
         return replace(self, dither=self.dither._replace(wide=wide))
 
     @cached_property
@@ -64,21 +64,21 @@ class Layout:
         return (cols, rows) if transposed else (rows, cols)
 
     def operand_bytes(self, transposed: bool) -> int:
-        return operand_bytes(*self.sides(transposed), Cast.parse(self.cast))
+        return operand_bytes(*self.sides(transposed), self.cast)
 
 
 class Store(ABC):
-    """The values of one contiguous tensor."""
+    """Holds the values of one contiguous tensor, and gives its FP8 operands."""
 
     mode: ClassVar[str]
     parts: ClassVar[tuple[str, ...]]  # the attributes that torch.compile sees, all tensors
 
-    layout: Layout
+    spec: WeightSpec
     is_moving = False  # whether its module is converting it, as in `module.to(...)`
 
     @classmethod
     @abstractmethod
-    def holding(cls, values: Tensor, layout: Layout) -> Self:
+    def holding(cls, values: Tensor, spec: WeightSpec) -> Self:
         """A store for an ordinary tensor, whose memory it may take over."""
 
     @property
@@ -103,14 +103,14 @@ class Store(ABC):
 
     def set_width(self, wide: bool) -> None:
         """Changes the dither, and keeps the values."""
-        self.layout = self.layout.with_width(wide)
+        self.spec = self.spec.with_width(wide)
 
     @abstractmethod
     def export(self) -> Tensor:
         """The values with all their bits, for code outside ottava to keep."""
 
     @abstractmethod
-    def operand(self, transposed: bool) -> Operand | None:
+    def operand(self, transposed: bool) -> OperandParts | None:
         """The matrix or its transpose, if this store has them in FP8."""
 
     @abstractmethod
@@ -130,4 +130,4 @@ def is_captured(device: torch.device) -> bool:
 
 def runs_once(device: torch.device) -> bool:
     """Whether an operation now is neither traced nor captured for replay."""
-    return not is_captured(device) and _get_current_dispatch_mode() is None
+    return not is_captured(device) and not is_in_a_mode()

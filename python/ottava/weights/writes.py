@@ -1,33 +1,24 @@
 """An operator that writes to weights runs on their exact values, and their stores then commit."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_map_only
 
-from ottava._mutation import awaited
+from ottava._torch.dispatch import OpOverload, aten, awaited, foreach, is_separable, tree_map_only
 from ottava.weights.packed import Packed
 from ottava.weights.store import Store
+from ottava.weights.view import WeightView
 
-if TYPE_CHECKING:
-    from ottava.weights.tensor import Float8Weight
-
-aten: Any = torch.ops.aten
-
-_COPIES = {aten.copy_, aten._foreach_copy_, aten.fill_, aten.zero_}
+_COPIES = {aten.copy_, foreach("copy_"), aten.fill_, aten.zero_}
 
 
-def write(
-    kind: type["Float8Weight"], func: OpOverload, args: Any, kwargs: Any, written: list[Any]
-) -> Any:
+def write(func: OpOverload, args: Any, kwargs: Any, written: list[Any]) -> Any:
     """Runs an operator that changes `written`, some of which are weights."""
-    weights = [tensor for tensor in written if isinstance(tensor, kind)]
+    weights = [tensor for tensor in written if isinstance(tensor, WeightView)]
     packed = [weight for weight in weights if weight.store.mode == Packed.mode]
-    if func is aten.copy_.default and len(packed) == 1 and _copy_packed(kind, *args[:2]):
+    if func is aten.copy_.default and len(packed) == 1 and _copy_packed(*args[:2]):
         return args[0]
-    if packed and _is_separable(func, args):  # unpack one weight at a time
+    if packed and is_separable(func) and len(args[0]) > 1:  # unpack one weight at a time
         for i in range(len(args[0])):
             func(*(arg[i : i + 1] if isinstance(arg, list) else arg for arg in args), **kwargs)
         return None
@@ -35,12 +26,12 @@ def write(
     # Most operators want one dtype, so a packed weight's fp32 values draw its peers up with them.
     # Only a broadcast sends those values: other collectives may meet ordinary tensors.
     collective = func.namespace == "c10d"
-    exact = not collective or func._schema.name == "c10d::broadcast_"
+    exact = not collective or func.name() == "c10d::broadcast_"
     narrow = {weight.dtype for weight in packed if weight.dtype.itemsize < 4}
     written_ids = set(map(id, written))
     stores = dict.fromkeys(weight.store for weight in weights)
     opened: dict[Store, Tensor] = {}
-    for store_type in dict.fromkeys(map(type, stores)):
+    for store_type in dict.fromkeys(type(store) for store in stores):
         alike = [store for store in stores if type(store) is store_type]
         opened.update(zip(alike, store_type.open(alike), strict=True))
     originals: dict[int, Tensor] = {}
@@ -48,7 +39,7 @@ def write(
 
     def prepare(tensor: Tensor) -> Tensor:
         values = tensor
-        if isinstance(tensor, kind):
+        if isinstance(tensor, WeightView):
             if tensor.store not in opened:
                 opened[tensor.store] = tensor.store.exact()
             values = tensor.within(opened[tensor.store])
@@ -60,7 +51,7 @@ def write(
         originals[id(argument)] = tensor
         return argument
 
-    args, kwargs = tree_map_only(Tensor if narrow else kind, prepare, (args, kwargs))
+    args, kwargs = tree_map_only(Tensor if narrow else WeightView, prepare, (args, kwargs))
     result = func(*args, **kwargs)
     if collective and packed:
         result = awaited(result)
@@ -71,19 +62,12 @@ def write(
     return tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
 
 
-def _copy_packed(kind: type["Float8Weight"], target: "Float8Weight", source: Any) -> bool:
-    """Copies bytes between weights of one layout, which is also how a compiled write ends."""
-    if not (isinstance(source, kind) and source.is_whole and target.is_whole):
+def _copy_packed(target: WeightView, source: Any) -> bool:
+    """Copies bytes between weights with one spec, which is also how a compiled write ends."""
+    if not (isinstance(source, WeightView) and source.is_whole and target.is_whole):
         return False
     to, other = target.store, source.store
-    if not (isinstance(to, Packed) and isinstance(other, Packed) and to.layout == other.layout):
+    if not (isinstance(to, Packed) and isinstance(other, Packed) and to.spec == other.spec):
         return False
     to.assign(other)
     return True
-
-
-def _is_separable(func: OpOverload, args: Any) -> bool:
-    """Whether this is an operator over lists, of which each position stands alone."""
-    over_lists = func._schema.name.startswith(("aten::_foreach_", "aten::_fused_"))
-    # The Tensor overloads may hold one scalar for each position in a single tensor.
-    return over_lists and func._overloadname != "Tensor" and len(args[0]) > 1

@@ -1,8 +1,8 @@
 import pytest
 
 import ottava
-from ottava.checking.probes import PROBES
-from ottava.cli import main
+from ottava.tools.cli import main
+from ottava.tools.doctor import PROBES
 
 
 def test_a_sound_machine_passes(device, capsys):

@@ -11,7 +11,7 @@ from torch import nn
 import ottava
 import reference
 from ottava.checking import check
-from ottava.train.page import _svg
+from ottava.tools.train.page import _svg
 
 
 def measure(layer, x, dy=None):

@@ -23,7 +23,7 @@ TIME_OUT = 200  # seconds
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
-        "ottava.distributed",
+        "ottava.distributed.attachment",
         "pytest",
         "torch._dynamo",
         "torch.distributed.checkpoint",
@@ -72,7 +72,8 @@ class Pool:
 
     def run(self, function, arguments):
         """What went wrong first, or None."""
-        module = f"distributed.{Path(inspect.getfile(inspect.unwrap(function))).stem}"
+        file = Path(inspect.getfile(inspect.unwrap(function)))
+        module = f"{file.parent.name}.{file.stem}"
         for connection in self.connections:
             connection.send((module, function.__name__, arguments))
         running, deadline = list(self.connections), time.monotonic() + TIME_OUT

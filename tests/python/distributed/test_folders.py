@@ -19,7 +19,8 @@ import ottava
 from distributed.ranks import on_ranks
 from distributed.support import batch, mesh_of, mlp, train_step
 from limits import files_up_to
-from ottava.distributed import load, save, storage
+from ottava.distributed import load, save
+from ottava.distributed.checkpoint import storage
 from ottava.optim import AdamW
 from reference import assert_identical
 

@@ -14,7 +14,7 @@ import ottava
 from distributed.ranks import on_ranks
 from distributed.support import Traffic, assert_within, batch, full, mesh_of, mlp, own, twins
 from ottava.distributed import ColwiseParallel, RowwiseParallel, attach
-from ottava.layer import Float8Layer
+from ottava.nn.layer import Float8Layer
 from ottava.weights import Float8Weight, backward_operand, forward_operand
 from reference import assert_identical
 
@@ -153,7 +153,7 @@ def test_resharding_frees_every_gathered_form(device):
     seen = []
     model[0][0][0].register_forward_pre_hook(lambda layer, _: seen.append(layer.weight))
     run(model, torch.randn(4, 32, device=device))
-    forms = seen[0].source._forms.values()
+    forms = seen[0].source.tensors()
     assert [form.untyped_storage().nbytes() for form in forms] == [0, 0]
     with pytest.raises(RuntimeError, match="freed"):
         seen[0].sum()

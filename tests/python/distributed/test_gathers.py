@@ -17,8 +17,9 @@ import ottava
 from distributed.ranks import on_ranks
 from distributed.support import Traffic, mesh_of, mlp, twins
 from distributed.test_fsdp import assert_same_pass, rescale, run, sharded_and_single
-from ottava.distributed import attach, rendezvous
-from ottava.distributed.units import Unit
+from ottava.distributed import attach
+from ottava.distributed.fsdp import rendezvous
+from ottava.distributed.fsdp.units import Unit
 from reference import assert_identical
 
 

@@ -11,8 +11,8 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 from distributed.ranks import on_ranks
 from distributed.support import Traffic, assert_replicated, assert_within, full, mesh_of
+from ottava._torch.process_groups import reachable
 from ottava.distributed import attach
-from ottava.distributed.collectives import reachable
 from ottava.optim import AdamW
 
 

@@ -15,10 +15,10 @@ from torch.distributed.run import parse_args
 
 from distributed import ranks
 from distributed.ranks import on_ranks
-from ottava.cli import main
-from ottava.cli.commands.train import configure
-from ottava.distributed.checkpoint import read_extra
-from ottava.train import parallel
+from ottava.distributed.checkpoint.folder import read_extra
+from ottava.tools.cli import main
+from ottava.tools.cli.commands.train import configure
+from ottava.tools.train import parallel
 
 TINY = "--width 32 --layers 1 --context 16 --batch 6 --accumulate 2 --steps 20 --dtype float32"
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from ottava.bench.case import Options, Shape
-from ottava.bench.memory import weigh
-from ottava.bench.suites import fused, step
+from ottava.tools.bench.case import Options, Shape
+from ottava.tools.bench.memory import weigh
+from ottava.tools.bench.suites import fused, step
 from reference import error
 
 MEGABYTE = 2**20

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import ottava
 from ottava.distributed import ColwiseParallel, RowwiseParallel
 from ottava.fused import fusion_notes, unfuse
-from ottava.train.model import ByteModel
+from ottava.tools.train.model import ByteModel
 from reference import assert_identical, error
 
 transformers = pytest.importorskip("transformers")

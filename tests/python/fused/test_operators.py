@@ -74,6 +74,6 @@ def test_each_wrong_argument_raises(device, name, recipe):
 
 @pytest.mark.parametrize("name", OPERATORS)
 def test_schemas_and_fakes_tell_the_truth(device, name, recipe):
-    operator = getattr(ops, name).default
+    operator = getattr(ops, name)
     tests = ("test_schema", "test_faketensor")
     torch.library.opcheck(operator, tuple(calls(device, recipe)[name]), test_utils=tests)

@@ -95,7 +95,7 @@ def update_arguments(device, count=40):
         "moments": [ops.encode_moments(torch.zeros(2, count, device=device), "fp8")],
         "steps": [torch.tensor(0, device=device)],
         "offsets": [0],
-        "verdict": torch.tensor([1.0, 1.0, 0.0], device=device),
+        "status": torch.tensor([1.0, 1.0, 0.0], device=device),
         "device_lr": torch.ones((), device=device),
         "numbers": [0.1, 0.9, 0.99, 1e-8, 0.0],
         "states": "fp8",

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 import ottava
-from ottava.cli import main
 from ottava.optim import AdamW
-from ottava.train import checkpoint
+from ottava.tools.cli import main
+from ottava.tools.train import checkpoint
 from reference import assert_identical, error
 
 RELEASES = sorted(Path(__file__).parent.glob("v[0-9]*"))

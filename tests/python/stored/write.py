@@ -22,9 +22,9 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.fsdp import fully_shard
 
 import ottava
-from ottava.cli import main
 from ottava.optim import AdamW
-from ottava.train.model import Block, rotary_phases
+from ottava.tools.cli import main
+from ottava.tools.train.model import Block, rotary_phases
 
 TRAIN = "--data text.txt --width 4 --heads 1 --layers 1 --context 8 --batch 4 --steps 6 --lr 0.03"
 TRAIN += " --device cpu --dtype float32 --quant-states fp8"

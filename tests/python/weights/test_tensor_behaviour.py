@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ottava
-from ottava.functional import linear
+from ottava.nn.functional import linear
 from ottava.weights import backward_operand, forward_operand, hold, mode_of
 from reference import assert_identical, error, is_saved_as_plain_tensors, passes
 

@@ -1,0 +1,55 @@
+"""How a lower layer reaches a feature above it, which loads only when it is first needed.
+
+`ottava/__init__.py` names the function behind each hook.
+"""
+
+import sys
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from pkgutil import resolve_name
+from types import ModuleType
+from typing import Any
+
+from ottava._torch.compiler import constant_when_compiled
+from ottava._torch.patches import after_import
+
+providers: dict[str, str] = {}  # by hook, as "module:function"
+adapters: dict[str, str] = {}  # the same, by the module of another library that it is called with
+_loaded: dict[str, tuple[ModuleType, str]] = {}
+
+
+def call(hook: str, *arguments: Any) -> Any:
+    """Runs the function behind a hook, also in compiled code."""
+    _load(hook)
+    module, name = _loaded[hook]
+    return getattr(module, name)(*arguments)
+
+
+@constant_when_compiled
+def _load(hook: str) -> bool:
+    if hook not in _loaded:
+        module, _, name = providers[hook].partition(":")
+        _loaded[hook] = import_module(module), name
+    return True
+
+
+@cache
+def start_adapters() -> None:
+    """Called for each new FP8 layer. Until the first, other libraries stay as they are."""
+    for name, adapter in adapters.items():
+        after_import(name, lambda module, adapter=adapter: resolve_name(adapter)(module))  # type: ignore[misc]
+
+
+def lazy_names(package: str, homes: dict[str, str]) -> Callable[[str], Any]:
+    """A package's `__getattr__`, which imports each name from its home module on first use."""
+
+    def find(name: str) -> Any:
+        if name not in homes:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        home = import_module(f"{package}.{homes[name]}")
+        found = home if name == homes[name] else getattr(home, name)
+        setattr(sys.modules[package], name, found)
+        return found
+
+    return find

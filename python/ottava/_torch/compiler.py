@@ -1,0 +1,31 @@
+"""Marks for torch.compile. Its public decorators would import the compiler, a thousand modules."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch._C._dynamo import eval_frame
+from torch._compile import _disable_dynamo
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """The compiler runs this function as it traces, and keeps the result as a constant."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    # After a graph break the compiler would otherwise take it for a frame of its own.
+    actions: Any = eval_frame._FrameAction
+    strategy = eval_frame._FrameExecStrategy(actions.SKIP, actions.DEFAULT)
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def never_compiled(function: Function) -> Function:
+    """The compiler runs this function, and all that it calls, eagerly."""
+    return _disable_dynamo(function)  # type: ignore[return-value]
+
+
+@constant_when_compiled
+def is_exporting() -> bool:
+    """Asked outside the trace, because inside it torch.compile also answers yes."""
+    return torch.compiler.is_exporting()

@@ -1,0 +1,1 @@
+"""Folder checkpoints, which load onto any number of ranks."""

@@ -1,0 +1,1 @@
+"""FSDP2 gathers cached weights in FP8."""

@@ -1,0 +1,83 @@
+"""Optimizer state that fits any mesh.
+
+Blocks of 8-bit moments are local to a shard, so state dicts hold the moments decoded, under
+torch.optim.AdamW's names and placed as their parameter is. Loading onto the same shards gives the
+same moments back, and loading onto others rounds them once.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from ottava._torch.dtensor import local_part, window, with_local_part
+from ottava.optim import state
+
+
+def first_element(parameter: DTensor) -> int:
+    """Numbers the shards' elements without overlap; for shards of rows, as in the whole tensor."""
+    sizes, offsets = window(parameter)
+    shape = parameter.shape
+    return sum(
+        torch.Size(sizes[:axis]).numel() * offset * shape[axis + 1 :].numel()
+        for axis, offset in enumerate(offsets)
+    )
+
+
+def placed_like(parameter: Tensor, local: Tensor) -> Tensor:
+    """This rank's values for a parameter, as a DTensor if that is one. They stay on the host."""
+    if not isinstance(parameter, DTensor):
+        return local
+    placed: Tensor = with_local_part(parameter, local)
+    return placed.cpu()
+
+
+def to_portable(held: state.State, parameter: Tensor) -> state.State:
+    """From the optimizer's own form."""
+    local = local_part(parameter)
+    decoded = state.to_torch(held, local.shape, local.device)
+    moments = {
+        name: placed_like(parameter, value) for name, value in decoded.items() if name != "step"
+    }
+    return moments | {"step": held["step"].to("cpu", copy=True)}
+
+
+def to_local(saved: Any, parameter: Tensor) -> Any:
+    """This rank's part of a saved state, which may be sharded, or whole in either form."""
+    if not isinstance(saved, Mapping):
+        return saved
+    # A flattened state dict has an empty dict for each live name that it did not store.
+    saved = {name: value for name, value in saved.items() if not isinstance(value, dict) or value}
+    if isinstance(parameter, DTensor) and "moments" in saved:
+        whole = state.to_torch(dict(saved), parameter.shape, torch.device("cpu"))
+        saved = whole | {"step": saved["step"]}
+    return {
+        name: value if name == "step" else _own_part(value, parameter)
+        for name, value in saved.items()
+    }
+
+
+def _own_part(value: Any, parameter: Tensor) -> Any:
+    is_sharded = isinstance(parameter, DTensor)
+    if isinstance(value, Tensor) and (is_sharded or isinstance(value, DTensor)):
+        if value.shape != parameter.shape:
+            raise ValueError(
+                f"it has moments of shape {tuple(value.shape)}, not {tuple(parameter.shape)}"
+            )
+    else:
+        return value
+    if isinstance(value, DTensor):
+        if isinstance(parameter, DTensor) and _is_placed_alike(value, parameter):
+            return value.to_local()
+        on_mesh: Any = value.to(value.device_mesh.device_type)
+        value = on_mesh.full_tensor()
+    if not isinstance(parameter, DTensor):
+        return value
+    sizes, offsets = window(parameter)
+    return value[tuple(slice(at, at + size) for size, at in zip(sizes, offsets, strict=True))]
+
+
+def _is_placed_alike(a: DTensor, b: DTensor) -> bool:
+    return a.device_mesh == b.device_mesh and a.placements == b.placements

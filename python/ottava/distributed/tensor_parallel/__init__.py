@@ -1,0 +1,1 @@
+"""Tensor and sequence parallelism, with FP8 on the wire."""

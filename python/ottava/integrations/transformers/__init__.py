@@ -1,0 +1,1 @@
+"""What ottava knows of transformers. Nothing here imports it."""

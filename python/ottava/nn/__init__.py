@@ -1,0 +1,1 @@
+"""The FP8 layer, its autograd glue, and delayed scaling."""

@@ -1,0 +1,1 @@
+"""The `ottava` command, and what its subcommands run."""
