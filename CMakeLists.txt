@@ -24,7 +24,7 @@ set(CMAKE_INSTALL_RPATH "$ORIGIN")
 add_compile_options(
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-ffp-contract=off;-fno-trapping-math;-fno-math-errno>")
 
-file(GLOB sources CONFIGURE_DEPENDS src/core/*.cpp src/cpu/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/core/*.cpp src/audit/*.cpp src/cpu/*.cpp)
 add_library(ottava SHARED ${sources})
 add_library(ottava::ottava ALIAS ottava)
 target_compile_features(ottava PUBLIC cxx_std_20)

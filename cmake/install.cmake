@@ -24,6 +24,12 @@ if(OTTAVA_TESTS)
       --build-generator ${CMAKE_GENERATOR}
       --build-options -DCMAKE_PREFIX_PATH=${PROJECT_BINARY_DIR}/installed
       --test-command ${CMAKE_CTEST_COMMAND} --output-on-failure --no-tests=error)
+  # The compiler takes each header as a program of its own, and can see only what was installed.
+  file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} include/*.h)
+  list(TRANSFORM headers PREPEND installed/)
+  add_test(NAME headers
+    COMMAND ${CMAKE_CXX_COMPILER} -std=c++20 -fsyntax-only -w -I installed/include
+      -x c++ ${headers})
   set_tests_properties(install PROPERTIES FIXTURES_SETUP installed)
-  set_tests_properties(example PROPERTIES FIXTURES_REQUIRED installed)
+  set_tests_properties(example headers PROPERTIES FIXTURES_REQUIRED installed)
 endif()

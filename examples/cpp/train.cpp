@@ -1,4 +1,4 @@
-// Trains a two-layer network with FP8 products and 8-bit AdamW, without Python or PyTorch.
+// Trains a two-layer network with FP8 GEMMs and 8-bit AdamW, without Python or PyTorch.
 //
 //   train [RECIPE]
 #include <ottava/audit.h>
@@ -89,14 +89,14 @@ class Layer {
 
   // Leaves the parameters' gradients in them. `dx` may be absent.
   void backward(const Matrix& dy, const Matrix& dx) {
+    const ottava::Operand input_t = input_ ? ottava::Operand(input_.t()) : saved_input_;
     ottava::linear_backward(context_, recipe_,
                             {.grad_output = dy,
-                             .input_t = input_ ? ottava::Operand(input_.t()) : saved_input_,
-                             .weight_t = weight.value.t(),
+
                              .state = state_,
                              .saved_amax = saved_amax_,
-                             .grad_input = dx,
-                             .grad_weight = weight.grad,
+                             .dgrad = {weight.value.t(), dx},
+                             .wgrad = {input_t, weight.grad},
                              .grad_bias = bias.grad});
   }
 
@@ -133,10 +133,11 @@ void adamw_step(const Context& context, std::span<Parameter* const> parameters, 
                         .step = &parameter->step}});
   }
   double squared_norm = 0.0;
-  optim::Verdict verdict;
+  optim::StepStatus status;
   optim::add_squared_norm(context, gradients, 1.0, &squared_norm);
-  optim::judge(context, {.squared_norm = &squared_norm, .max_norm = 1.0, .verdict = &verdict});
-  optim::update<optim::Dense>(context, updates, {.lr = lr, .verdict = &verdict});
+  optim::compute_step_status(context,
+                             {.squared_norm = &squared_norm, .max_norm = 1.0, .status = &status});
+  optim::update<optim::Dense>(context, updates, {.lr = lr, .status = &status});
 }
 
 // The mean squared error from a fixed function of x. Replaces y with its gradient.

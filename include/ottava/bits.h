@@ -46,8 +46,8 @@ OTTAVA_INLINE uint32_t bit_width(uint32_t value) {
 #endif
 }
 
-/// Hides a value from a GPU's compiler, which would turn a product with it into a shift. Shifts,
-/// selects and logic share a unit of half the speed, and products have their own.
+/// Hides a value from a GPU's compiler, which would turn a multiplication by it into a shift.
+/// Shifts, selects and logic share a unit of half the speed, and multiplications have their own.
 OTTAVA_INLINE uint32_t opaque(uint32_t value) {
 #if defined(__CUDA_ARCH__)
   asm("" : "+r"(value));

@@ -1,39 +1,31 @@
-// An FP8 form of a weight that is cast again only after the weight has changed.
+// A cached operand: a weight's cast, which is made again only after the weight has changed.
 //
-// The device decides, so the answer is also right in compiled code and in CUDA graphs.
+// Each write to the weight advances its clock. Suppose the clock reads 7 and the operand's stamp is
+// 6: `refresh` casts, and stamps it 7. Later calls find 7 on both and cast nothing. The device
+// makes that comparison, so the answer is also right in compiled code and in CUDA graphs.
 #pragma once
 
 #include "ottava/cast.h"
 
 namespace ottava {
 
-/// What is known of one cached form. All zero at first; in the device's memory.
-struct Ledger {
+/// Which version of the weight a cached operand holds. It is in the device's memory, zero at first.
+struct CacheVersion {
   int64_t stamp;  ///< the clock's value at the last cast
   int64_t hits;
   int64_t misses;
-
-  /// Counts a use, and says whether the form is current. Writes to the weight advance its clock,
-  /// which is not positive while the weight can be written unseen.
-  OTTAVA_INLINE bool visit(int64_t clock) {
-    const bool current = clock > 0 && stamp == clock;
-    stamp = clock;
-    hits += current ? 1 : 0;
-    misses += current ? 0 : 1;
-    return current;
-  }
 };
 
-/// *current = ledger->visit(*clock)
-struct VisitJob {
-  static constexpr const char* kName = "visit cache";
+/// Where the device finds out whether a cached operand is up to date.
+struct CacheLookup {
+  /// Not positive while the weight can be written unseen, which makes every lookup a miss.
   const int64_t* clock;
-  Ledger* ledger;
-  int32_t* current;
+  CacheVersion* version;
+  int32_t* current;  ///< receives 1 for a hit and 0 for a miss
 };
 
-/// Casts `input` into `form`, unless that is current.
+/// Casts `input` into `cached`, unless that is up to date.
 void refresh(const Context& context, const Matrix& input, const CastSpec& spec,
-             const Quantized& form, const VisitJob& visit);
+             const Quantized& cached, const CacheLookup& lookup);
 
 }  // namespace ottava

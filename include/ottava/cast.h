@@ -1,4 +1,4 @@
-// To FP8 and back.
+// Casting a matrix to FP8, and decoding it again.
 #pragma once
 
 #include <optional>
@@ -17,15 +17,15 @@ struct CastOptions {
   /// where the history does not fit the input, which is then read twice.
   const float* history = nullptr;
   float* amax = nullptr;          ///< receives the input's amax
-  bool accumulate_amax = false;   ///< unless it holds a larger one
+  bool accumulate_amax = false;   ///< keep what `amax` holds if that is larger
   Matrix column_sums;             ///< receives the sum of the input's rows
   const int32_t* skip = nullptr;  ///< a device flag: when it is set, the results are left alone
   std::optional<Role> role;       ///< names the input to an Observer
-  size_t layer = 0;               ///< and which of several layers it belongs to
+  size_t layer = 0;               ///< tells an Observer which layer casts it
 };
 
-/// Quantises `input` into `out`, and its transpose, with the same block shape, into `out_t`.
-/// Either may be absent. Their codes have contiguous rows.
+/// Quantises `input` into `out`, and its transpose, with the same block shape, into `out_t`. These
+/// are its two orientations, and either may be absent. Their codes have contiguous rows.
 void cast(const Context& context, const Matrix& input, const CastSpec& spec, const Quantized& out,
           const Quantized& out_t = {}, const CastOptions& options = {});
 
@@ -35,8 +35,8 @@ void amax(const Context& context, const Matrix& input, Block block, const Matrix
 /// Writes value(code) * scale. `out` is laid out like the codes, or row-major.
 void dequantize(const Context& context, const Quantized& input, const Matrix& out);
 
-/// Copies codes and scales unchanged into another layout, such as operand_view's.
-void repack(const Context& context, const Quantized& from, const Quantized& to);
+/// Copies codes and scales unchanged to other strides, such as the operand layout's.
+void copy_quantized(const Context& context, const Quantized& from, const Quantized& to);
 
 /// `matrix` itself if its rows are contiguous, else a copy whose rows are.
 ScratchMatrix with_contiguous_rows(const Context& context, const Matrix& matrix);

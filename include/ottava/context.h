@@ -16,7 +16,7 @@ using Buffer = std::shared_ptr<void>;
 
 /// out = alpha * a * b^T + bias, added to `out` if `accumulate`. All are fp32 or all are bf16 or
 /// fp16, row-major or column-major. `bias` is one row or absent, and absent if `accumulate`.
-struct HostProduct {
+struct HostGemm {
   Matrix a;
   Matrix b;
   Matrix out;
@@ -27,7 +27,7 @@ struct HostProduct {
 
 class Observer;
 
-/// A device, with the caller's allocator, stream, thread pool and host matrix product.
+/// A device, with the caller's allocator, stream, thread pool and host GEMM.
 /// On CUDA, the device must be current for as long as the context is in use.
 class Context {
  public:
@@ -45,13 +45,13 @@ class Context {
   [[nodiscard]] virtual Buffer allocate(int64_t bytes) const = 0;
   /// Calls `body` on disjoint ranges that cover [0, count), of about `grain` or more each.
   virtual void parallel_for(int64_t count, int64_t grain, const Range& body) const = 0;
-  virtual void host_product(const HostProduct& product) const = 0;
+  virtual void host_gemm(const HostGemm& gemm) const = 0;
 
   /// Hands a job (see jobs.h) to this device's kernel for it.
   template <class Job>
   void run(const Job& job) const;
 
-  /// If set, it sees every cast and product; see observer.h.
+  /// If set, it sees every cast and GEMM; see observer.h.
   Observer* observer = nullptr;
 };
 

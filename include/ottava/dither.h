@@ -54,7 +54,7 @@ struct Dither {
 
  private:
   static constexpr uint32_t kHalf = 0x80000000U;
-  static constexpr uint32_t kOffset = 0x2545F491U;  // odd, so that no product loses bits
+  static constexpr uint32_t kOffset = 0x2545F491U;  // odd, so that no multiplication loses bits
 };
 
 /// Whether a sample of a weight, on the host, lies on or near a grid as coarse as FP8's.

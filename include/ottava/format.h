@@ -2,6 +2,9 @@
 #pragma once
 
 #include <array>
+#include <cstddef>
+#include <tuple>
+#include <type_traits>
 
 #include "ottava/formats/e4m3.h"
 #include "ottava/formats/e5m2.h"
@@ -9,22 +12,37 @@
 
 namespace ottava {
 
+/// The table of formats. Every dispatch is generated from it, so a new format is one more entry.
+using FormatTable = std::tuple<E4M3, E5M2, HiF8>;
+
+inline constexpr size_t kFormatCount = std::tuple_size_v<FormatTable>;
+
+template <size_t Row>
+using FormatAt = std::tuple_element_t<Row, FormatTable>;
+
+/// A format at run time is its position in the table. It needs a name here only if code names it.
 enum class Format : uint8_t { kE4M3, kE5M2, kHiF8 };
 
-inline constexpr std::array kFormats = {Format::kE4M3, Format::kE5M2, Format::kHiF8};
+static_assert(std::is_same_v<FormatAt<0>, E4M3> && std::is_same_v<FormatAt<1>, E5M2> &&
+                  std::is_same_v<FormatAt<2>, HiF8>,
+              "add a new format at the end of the table");
 
-/// Calls `function` with a value of the format's type.
-template <class Function>
+inline constexpr std::array<Format, kFormatCount> kFormats = [] {
+  std::array<Format, kFormatCount> formats{};
+  for (size_t row = 0; row < kFormatCount; ++row) formats[row] = static_cast<Format>(row);
+  return formats;
+}();
+
+/// Calls `function`, on the host, with a value of the format's type.
+template <size_t Row = 0, class Function>
 decltype(auto) with_format(Format format, Function&& function) {
-  switch (format) {
-    case Format::kE5M2:
-      return function(E5M2{});
-    case Format::kHiF8:
-      return function(HiF8{});
-    case Format::kE4M3:
-      break;
+  using F = FormatAt<Row>;
+  static_assert(F::kSmallest >= 0x1p-23F && F::kLargest < 0x1p16F,
+                "the kernels' look-up tables and exponent shifts cover only this range");
+  if constexpr (Row + 1 < kFormatCount) {
+    if (static_cast<size_t>(format) != Row) return with_format<Row + 1>(format, function);
   }
-  return function(E4M3{});
+  return function(F{});
 }
 
 /// The code of value * multiplier, for a finite multiplier that is not negative. A finite value

@@ -1,6 +1,6 @@
-// Products for a mixture of experts: runs of tokens, each with a weight of its own.
+// GEMMs for a mixture of experts: runs of tokens, each with a weight of its own.
 //
-// A grouped layer is a linear layer (linear.h) with these products in place of `matmul`. Tokens
+// A grouped layer is a linear layer (linear.h) with these GEMMs in place of `matmul`. Tokens
 // are sorted by group and the weights are stacked into one matrix, so each operand takes one cast
 // however many groups there are, and a scale may cover parts of several.
 #pragma once
@@ -21,43 +21,46 @@ enum class Ragged : uint8_t {
   kDepth,
 };
 
-struct GroupedProduct {
+struct GroupedGemm {
   Operand a;
   Operand b;
   Matrix out;  ///< row-major
   int64_t groups = 1;
   Ragged ragged = Ragged::kRows;
-  ProductOptions options;  ///< with no bias and no accumulation
+  GemmOptions options;  ///< with no bias and no accumulation
 };
 
 /// One `matmul` for each group. Group g ends before token `ends[g]`, which is on the host. Tokens
 /// after the last group belong to none, and their rows of `out` are zero. An operand whose group
-/// starts inside a block of its scales is decoded: see `group_alignment`.
-void grouped_matmul(const Context& context, const GroupedProduct& product,
-                    std::span<const int32_t> ends);
+/// starts inside a block of its scales is decoded: see GroupPlan::alignment.
+void grouped_matmul(const Context& context, const GroupedGemm& gemm, std::span<const int32_t> ends);
 
-/// The pass over only the tokens that belong to a group, since the others may hold anything and
-/// must meet no scale. Zeroes the others' rows of Y or dX. X^T is saved at its buffer's start.
+/// Narrows a pass to the tokens that belong to a group, since the others may hold anything and must
+/// not affect a scale. Zeroes the others' rows of Y or dX. X^T is saved at its buffer's start.
 LinearForward grouped_tokens(const Context& context, const Recipe& recipe, LinearForward layer,
                              std::span<const int32_t> ends);
 LinearBackward grouped_tokens(const Context& context, const Recipe& recipe, LinearBackward layer,
                               std::span<const int32_t> ends);
 
-/// Calls `multiply` with the arguments of each of those plain products.
-void for_each_group(const Context& context, const GroupedProduct& product,
-                    std::span<const int32_t> ends, const Multiply& multiply);
+/// Calls `multiply` with the arguments of each of those plain GEMMs.
+void for_each_group(const Context& context, const GroupedGemm& gemm, std::span<const int32_t> ends,
+                    const GemmFunction& multiply);
 
-/// Groups whose sizes are multiples of this keep all of a recipe's products on tensor cores.
-int64_t group_alignment(const Recipe& recipe);
+/// How a grouped layer should run on a device.
+struct GroupPlan {
+  /// Whether one kernel, which reads the groups' ends on the device, multiplies all the groups.
+  /// That needs a grouped GemmMode, E4M3 under at most one scale a row, and a bf16 result.
+  bool single_launch = false;
+  /// Groups whose sizes are multiples of this keep every GEMM on tensor cores. For a single launch
+  /// in training, each size must be a positive multiple.
+  int64_t alignment = 1;
+};
 
-/// Whether a layer's forward product, and for `training` the other two, suit a kernel that reads
-/// the groups' ends on the device and multiplies them all in one launch. Hopper has one, for E4M3
-/// under one scale a row with a bf16 result. In training, each group's size must then be a
-/// positive multiple of kPadding.
-bool suits_single_launch(const Recipe& recipe, int64_t groups, int64_t in_features,
-                         int64_t out_features, DType precision, bool training);
+/// Plans fprop, and for `training` dgrad and wgrad too.
+GroupPlan plan_groups(const Context& context, const Recipe& recipe, int64_t groups,
+                      int64_t in_features, int64_t out_features, DType precision, bool training);
 
-/// An operand of that kernel.
+/// An operand as the single launch's kernel takes it.
 struct LaunchOperand {
   /// 16-byte aligned, with contiguous rows a multiple of 16 apart. For stacked weights, B_0.
   Matrix codes;
@@ -65,7 +68,7 @@ struct LaunchOperand {
   /// fp32 and contiguous, one for each row of `codes`: a row of them for each group, except that
   /// ragged rows need only one.
   ScratchMatrix scales;
-  Buffer repacked;
+  Buffer copied;  ///< holds the codes, if they had to be copied
 };
 
 struct SingleLaunch {
@@ -73,7 +76,7 @@ struct SingleLaunch {
   LaunchOperand b;
 };
 
-/// Refuses a product that does not suit the kernel.
-SingleLaunch prepare_single_launch(const Context& context, const GroupedProduct& product);
+/// Refuses a GEMM that does not suit the kernel.
+SingleLaunch prepare_single_launch(const Context& context, const GroupedGemm& gemm);
 
 }  // namespace ottava

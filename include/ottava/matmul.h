@@ -1,14 +1,15 @@
-// The product of two matrices, each in FP8 or in high precision.
+// The GEMM: a matrix multiplication whose operands are each in FP8 or in high precision.
 #pragma once
 
+#include <functional>
 #include <optional>
 
 #include "ottava/context.h"
-#include "ottava/jobs.h"
+#include "ottava/quantized.h"
 
 namespace ottava {
 
-/// A view of either kind of matrix.
+/// A matrix as a GEMM takes it: a view of FP8 codes and scales, or of high-precision values.
 struct Operand {
   Operand() = default;
   Operand(const Matrix& matrix) : dense(matrix) {}  // NOLINT(google-explicit-constructor)
@@ -24,29 +25,34 @@ struct Operand {
   bool is_fp8 = false;
 };
 
-/// A layer's products: X W^T, dY W and dY^T X.
-enum class Product : uint8_t { kOutput, kGradInput, kGradWeight };
+/// A layer's GEMMs: fprop is Y = X W^T, dgrad is dX = dY W, and wgrad is dW = dY^T X.
+enum class GemmRole : uint8_t { kFprop, kDgrad, kWgrad };
 
-struct ProductOptions {
-  Matrix bias;              ///< one row, added to every row
-  bool accumulate = false;  ///< add to `out`; not with a bias
-  bool fast = false;        ///< allow fast accumulation, which keeps about 14 bits
+/// What a GEMM does with its sums as it stores them. It adds a bias or accumulates, not both.
+struct Epilogue {
+  Matrix bias;              ///< one row of any floating dtype, added to every row; may be absent
+  bool accumulate = false;  ///< add to what `out` holds
+};
+
+struct GemmOptions {
+  Epilogue epilogue;
+  bool fast = false;  ///< allow fast accumulation, which keeps about 14 bits
   /// High-precision operands are rounded to this dtype, as under autocast.
   DType precision = DType::kF32;
-  std::optional<Product> product;  ///< names it to an Observer
-  size_t layer = 0;                ///< and which of several layers it belongs to
-  bool is_group = false;           ///< and that it is one part of a grouped product
+
+  // The rest only describes the call to an Observer.
+  std::optional<GemmRole> role;
+  size_t layer = 0;       ///< which of several layers that run together makes the call
+  bool is_group = false;  ///< whether it is one group of a grouped GEMM
 };
 
 /// out[M, N] = a[M, K] * b[N, K]^T, summed in fp32; `out` is row-major. FP8 operands with no
 /// tensor-core mode on this device are decoded, exactly, and multiplied in bf16 or fp32.
 void matmul(const Context& context, const Operand& a, const Operand& b, const Matrix& out,
-            const ProductOptions& options = {});
+            const GemmOptions& options = {});
 
-Capabilities capabilities(const Context& context);
-
-/// Whether FP8 tensor cores multiply operands of these formats and blocks.
-bool has_native_product(const Capabilities& device, Format a_format, Block a_block, Format b_format,
-                        Block b_block);
+/// Stands in for `matmul` in a layer that needs the same casts but another GEMM; see grouped.h.
+using GemmFunction = std::function<void(const Operand& a, const Operand& b, const Matrix& out,
+                                        const GemmOptions& options)>;
 
 }  // namespace ottava

@@ -1,4 +1,4 @@
-// Watching casts and products as they happen. Set Context::observer to use one.
+// Watching casts and GEMMs as they happen. Set Context::observer to use one.
 #pragma once
 
 #include <functional>
@@ -19,15 +19,15 @@ struct CastCall {
 };
 
 /// The arguments of `matmul`.
-struct ProductCall {
+struct GemmCall {
   Operand a;
   Operand b;
   Matrix out;
-  ProductOptions options;
+  GemmOptions options;
 };
 
-/// Stands around each cast and product, and calls `work` once to have it done. Code that makes
-/// FP8 operands or products with a kernel of its own reports them here in the same way.
+/// Stands around each cast and GEMM, and calls `work` once to have it done. Code that makes
+/// FP8 operands or GEMMs with a kernel of its own reports them here in the same way.
 class Observer {
  public:
   using Work = std::function<void()>;
@@ -35,9 +35,9 @@ class Observer {
   virtual ~Observer() = default;
 
   virtual void cast(const Context& context, const CastCall& call, const Work& work) = 0;
-  virtual void matmul(const Context& context, const ProductCall& call, const Work& work) = 0;
-  /// Follows the `matmul` of each of a product's groups, which have ProductOptions::is_group set.
-  virtual void after_groups(const Context& /*context*/, const GroupedProduct& /*product*/,
+  virtual void matmul(const Context& context, const GemmCall& call, const Work& work) = 0;
+  /// Follows the `matmul` of each of a GEMM's groups, which have GemmOptions::is_group set.
+  virtual void after_groups(const Context& /*context*/, const GroupedGemm& /*gemm*/,
                             std::span<const int32_t> /*ends*/) {}
 };
 

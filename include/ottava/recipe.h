@@ -12,7 +12,7 @@
 
 namespace ottava {
 
-/// Blocks are written (across, along) the axis that a product sums over, so each layout of a
+/// Blocks are written (across, along) the axis that a GEMM sums over, so each orientation of a
 /// tensor has its own. An operand without a cast stays in high precision.
 struct Recipe {
   std::optional<CastSpec> input;
@@ -23,7 +23,9 @@ struct Recipe {
   bool exact = false;  ///< never fold MX blocks
 
   [[nodiscard]] const std::optional<CastSpec>& cast_of(Role role) const;
+  /// Whether any role has a delayed scale, and whether this one has.
   [[nodiscard]] bool is_delayed() const;
+  [[nodiscard]] bool is_delayed(Role role) const;
 };
 
 /// Reads `FORMAT/ROWSxCOLS/SCALE`, such as "e4m3/1x32/pow2". -1 is a whole axis. SCALE is amax,
@@ -54,7 +56,7 @@ Recipe folded(const Recipe& recipe);
 /// The recipe that a layer should run on this device: folded if that reaches its tensor cores.
 Recipe resolve(const Context& context, const Recipe& recipe);
 
-/// How many of a layer's three products this recipe, as it is, runs on FP8 tensor cores.
+/// How many of a layer's three GEMMs this recipe, as it is, runs on FP8 tensor cores.
 int native_gemms(const Context& context, const Recipe& recipe);
 
 }  // namespace ottava

@@ -54,7 +54,7 @@ struct Scaling {
 OTTAVA_INLINE float multiplier_of(float scale) { return is_finite(scale) ? 1.0F / scale : 0.0F; }
 
 /// A scale is the product of these two. Multiplying a code by the first is exact in bf16, and
-/// the second, in [1, 2), cannot overflow or underflow when two of them meet in a product.
+/// the second, in [1, 2), cannot overflow or underflow when two of them meet in a GEMM.
 OTTAVA_INLINE float exponent_part(float scale) {
   return is_finite(scale) ? float_of(bits_of(scale) & ~kMantissaMask) : scale;
 }

@@ -14,7 +14,7 @@ namespace ottava {
 void measure_bases(const Context& context, const Matrix& input, const CastSpec& spec,
                    const float* history, const Matrix& basis, const Matrix& basis_t);
 
-/// A window of a larger matrix. It need not align with blocks, and may be empty.
+/// One rank's window of a larger matrix. It need not align with blocks, and may be empty.
 struct Shard {
   Matrix values;  ///< with contiguous rows
   int64_t first_row = 0;

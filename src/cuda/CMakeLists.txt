@@ -8,7 +8,7 @@ if(CMAKE_VERSION VERSION_LESS 3.25.2)  # which is the first to know nvcc's flag 
 endif()
 find_package(CUDAToolkit 12.6 REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cu *.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cu *.cpp)
 add_library(ottava_cuda MODULE ${sources})
 target_include_directories(ottava_cuda PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(ottava_cuda PRIVATE ottava CUDA::cudart_static CUDA::cublasLt)

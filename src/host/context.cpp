@@ -2,7 +2,7 @@
 #include <exception>
 #include <new>
 
-#include "ottava/error.h"
+#include "ottava/backend/error.h"
 #include "ottava/host.h"
 
 namespace ottava {

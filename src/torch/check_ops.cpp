@@ -4,7 +4,7 @@
 #include <unordered_map>
 
 #include "ottava/audit.h"
-#include "ottava/error.h"
+#include "ottava/backend/error.h"
 #include "views.h"
 
 namespace ottava::binding {
@@ -35,13 +35,13 @@ struct Relay final : Observer {
     audit->cast(context, named, work);
   }
 
-  void matmul(const Context& context, const ProductCall& call, const Work& work) override {
+  void matmul(const Context& context, const GemmCall& call, const Work& work) override {
     audit->matmul(context, call, work);
   }
 
-  void after_groups(const Context& context, const GroupedProduct& product,
+  void after_groups(const Context& context, const GroupedGemm& gemm,
                     std::span<const int32_t> ends) override {
-    audit->after_groups(context, product, ends);
+    audit->after_groups(context, gemm, ends);
   }
 
   std::shared_ptr<Audit> audit;
@@ -90,7 +90,7 @@ void write_object(std::ostream& out, const char* kind, const char* name, Fields 
   out << '}';
 }
 
-// A JSON list, with an object for each operand and product that was seen.
+// A JSON list, with an object for each operand and GEMM that was seen.
 std::string findings(int64_t handle, int64_t layer) {
   const std::shared_ptr<Audit> audit = find(handle);
   require(audit != nullptr, "there is no open audit ", handle);
@@ -101,23 +101,23 @@ std::string findings(int64_t handle, int64_t layer) {
   out.precision(15);
   for (size_t role = 0; role < all.operands.size(); ++role) {
     const OperandFindings& found = all.operands[role];
-    if (found.layouts == 0) continue;
+    if (found.casts == 0) continue;
     const double snr = found.energy.decibels();
-    const bool live = found.live_layouts > 0;
+    const bool live = found.live_casts > 0;
     write_object(out, "operand", kOperandNames[role],
-                 {{"casts", found.layouts},
+                 {{"casts", found.casts},
                   {"snr", snr},
-                  {"typical_snr", live ? found.typical_decibels / found.live_layouts : snr},
-                  {"expected_snr", live ? found.expected_decibels / found.live_layouts : snr},
+                  {"typical_snr", live ? found.typical_decibels / found.live_casts : snr},
+                  {"expected_snr", live ? found.expected_decibels / found.live_casts : snr},
                   {"underflow", share(found.underflowed, found.values)},
                   {"saturation", share(found.saturated, found.values)},
                   {"saturation_noise", share(found.saturation_noise, found.energy.noise)},
                   {"folding_error", found.folding.relative_error()}});
   }
-  for (size_t product = 0; product < all.products.size(); ++product) {
-    const ProductFindings& found = all.products[product];
+  for (size_t gemm = 0; gemm < all.gemms.size(); ++gemm) {
+    const GemmFindings& found = all.gemms[gemm];
     if (found.calls == 0 && found.overflows == 0) continue;
-    write_object(out, "product", kProductNames[product],
+    write_object(out, "product", kGemmNames[gemm],
                  {{"calls", found.calls},
                   {"partial_calls", found.partial_calls},
                   {"overflows", found.overflows},

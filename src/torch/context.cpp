@@ -8,7 +8,7 @@
 #include <array>
 #include <vector>
 
-#include "ottava/error.h"
+#include "ottava/backend/error.h"
 
 namespace ottava::binding {
 namespace {
@@ -81,13 +81,13 @@ void TorchContext::parallel_for(int64_t count, int64_t grain, const Range& body)
   torch::stable::parallel_for(0, count, grain, body);
 }
 
-void TorchContext::host_product(const HostProduct& product) const {
-  const Tensor out = borrow_on_host(product.out);
-  const Tensor addend = product.bias ? borrow_on_host(product.bias) : out;
-  const double beta = product.bias || product.accumulate ? 1.0 : 0.0;
+void TorchContext::host_gemm(const HostGemm& gemm) const {
+  const Tensor out = borrow_on_host(gemm.out);
+  const Tensor addend = gemm.bias ? borrow_on_host(gemm.bias) : out;
+  const double beta = gemm.bias || gemm.accumulate ? 1.0 : 0.0;
   TORCH_ERROR_CODE_CHECK(
-      aoti_torch_cpu_addmm_out(out.get(), addend.get(), borrow_on_host(product.a).get(),
-                               borrow_on_host(product.b.t()).get(), beta, product.alpha));
+      aoti_torch_cpu_addmm_out(out.get(), addend.get(), borrow_on_host(gemm.a).get(),
+                               borrow_on_host(gemm.b.t()).get(), beta, gemm.alpha));
 }
 
 Tensor TorchContext::empty(std::span<const int64_t> sizes, DType dtype) const {

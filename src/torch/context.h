@@ -25,7 +25,7 @@ class TorchContext final : public Context {
   [[nodiscard]] void* stream() const override;
   [[nodiscard]] Buffer allocate(int64_t bytes) const override;
   void parallel_for(int64_t count, int64_t grain, const Range& body) const override;
-  void host_product(const HostProduct& product) const override;
+  void host_gemm(const HostGemm& gemm) const override;
 
   /// An uninitialised contiguous tensor on this device.
   [[nodiscard]] Tensor empty(std::span<const int64_t> sizes, DType dtype) const;

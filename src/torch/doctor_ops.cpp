@@ -1,5 +1,5 @@
 // What `ottava doctor` asks of the library.
-#include "ottava/processor.h"
+#include "ottava/backend/capabilities.h"
 #include "views.h"
 
 namespace ottava::binding {

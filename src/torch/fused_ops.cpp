@@ -1,7 +1,7 @@
 // A norm, a gate, and layers that run together, forward and backward.
 #include <torch/csrc/stable/ops.h>
 
-#include "ottava/error.h"
+#include "ottava/backend/error.h"
 #include "ottava/fused/block.h"
 #include "results.h"
 
@@ -115,8 +115,7 @@ std::tuple<Tensors, Tensor, Tensors> forward(
     amaxes.push_back(attach_saved_amax(context, recipe, layer));
   }
 
-  layers[0].input = x;
-  layers[0].input_amax = optional_view(context, input_amax, "the input's amax");
+  layers[0].input = CastSource::measured(x, optional_view(context, input_amax, "the input's amax"));
   const Tensor saved = attach_saved_input(context, recipe, save_input, layers[0]);
 
   if (activation) {
@@ -169,17 +168,17 @@ Tensor backward(Tensors signals, OptionalTensor input, const OptionalTensor& nor
     layer = {.grad_output = dy,
              .state = state_view(context, states, i),
              .saved_amax = floats(context, amaxes[i]),
-             .grad_weight = gradient_view(context, grad_weights[i], dy.cols, features),
+             .wgrad = {.out = gradient_view(context, grad_weights[i], dy.cols, features)},
              .grad_bias = gradient_view(context, grad_biases[i], 1, dy.cols)};
     layer.index = i;
     if (down ? wants_any : of_input) {
       OptionalTensor& weight = weights[i];
       if (!weight) refuse("the input's gradient needs the weight");
-      layer.weight_t = transposed_operand(context, *weight, weight_scales[i], dy.cols, features,
-                                          recipe.weight, "the weight");
+      layer.dgrad.operand = transposed_operand(context, *weight, weight_scales[i], dy.cols,
+                                               features, recipe.weight, "the weight");
     }
-    wants_input = wants_input || (!down && layer.grad_weight);
-    wants_any = wants_any || layer.grad_weight || layer.grad_bias;
+    wants_input = wants_input || (!down && layer.wgrad);
+    wants_any = wants_any || layer.wgrad || layer.grad_bias;
   }
 
   const int64_t tokens = views[0].rows;
@@ -192,7 +191,7 @@ Tensor backward(Tensors signals, OptionalTensor input, const OptionalTensor& nor
   }
   const Result grad_input =
       new_result(context, with_last_size(signals[0], of_input ? in_features : 0), saved.dtype);
-  layers[0].grad_input = grad_input.view;
+  layers[0].dgrad.out = grad_input.view;
 
   if (activation) {
     fused::gated_mlp_backward(context, recipe, parse_activation(*activation), layers,

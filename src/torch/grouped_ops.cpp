@@ -5,7 +5,8 @@
 
 #include <array>
 
-#include "ottava/error.h"
+#include "ottava/backend/error.h"
+#include "ottava/backend/jobs.h"
 #include "ottava/grouped.h"
 #include "ottava/observer.h"
 #include "results.h"
@@ -16,9 +17,9 @@ namespace {
 using torch::stable::Device;
 
 // aten::_scaled_grouped_mm. Its second operand is B^T: 3-D for ragged rows, else 2-D.
-Tensor multiply_in_one_launch(const TorchContext& context, const GroupedProduct& product,
+Tensor multiply_in_one_launch(const TorchContext& context, const GroupedGemm& gemm,
                               const Tensor& offsets) {
-  const auto [a, b] = prepare_single_launch(context, product);
+  const auto [a, b] = prepare_single_launch(context, gemm);
   const auto borrow = [&](const Matrix& memory, const std::vector<int64_t>& sizes,
                           const std::vector<int64_t>& strides) {
     const bool codes = memory.dtype == DType::kByte;
@@ -28,14 +29,14 @@ Tensor multiply_in_one_launch(const TorchContext& context, const GroupedProduct&
   const auto flat = [&](const Matrix& scales) {
     return borrow(scales, {scales.rows * scales.cols}, {1});
   };
-  const bool stacked = product.ragged == Ragged::kRows;
+  const bool stacked = gemm.ragged == Ragged::kRows;
   const Matrix b_t = b.codes.t();
   using torch::stable::detail::from;
   std::array<StableIValue, 9> stack = {
       from(borrow(a.codes, {a.codes.rows, a.codes.cols}, {a.codes.row_stride, 1})),
-      from(stacked ? borrow(b_t, {product.groups, b_t.rows, b_t.cols},
-                            {b.group_stride, 1, b_t.col_stride})
-                   : borrow(b_t, {b_t.rows, b_t.cols}, {1, b_t.col_stride})),
+      from(stacked
+               ? borrow(b_t, {gemm.groups, b_t.rows, b_t.cols}, {b.group_stride, 1, b_t.col_stride})
+               : borrow(b_t, {b_t.rows, b_t.cols}, {1, b_t.col_stride})),
       from(flat(a.scales)),
       from(stacked ? borrow(b.scales, {b.scales.rows, b.scales.cols}, {b.scales.cols, 1})
                    : flat(b.scales)),
@@ -43,7 +44,7 @@ Tensor multiply_in_one_launch(const TorchContext& context, const GroupedProduct&
       from(std::nullopt),
       from(std::nullopt),
       from(std::optional(ScalarType::BFloat16)),
-      from(product.options.fast)};
+      from(gemm.options.fast)};
   TORCH_ERROR_CODE_CHECK(
       torch_call_dispatcher("aten::_scaled_grouped_mm", "", stack.data(), TORCH_ABI_VERSION));
   return torch::stable::detail::to<Tensor>(stack[0]);
@@ -90,12 +91,12 @@ class GroupedLayer {
     return data.scalar_type() == ScalarType::Byte ? view(!transposed_) : view(transposed_).t();
   }
 
-  // Fills `result`, the tensor behind the product's `out`, or replaces it with the library's.
-  [[nodiscard]] Multiply product(Tensor& result, Ragged ragged) const {
+  // Fills `result`, the tensor behind the GEMM's `out`, or replaces it with the library's.
+  [[nodiscard]] GemmFunction gemm(Tensor& result, Ragged ragged) const {
     return [this, ragged, &result](const Operand& a, const Operand& b, const Matrix& out,
-                                   const ProductOptions& options) {
+                                   const GemmOptions& options) {
       const bool swap = transposed_ && ragged == Ragged::kDepth;
-      const GroupedProduct job{swap ? b : a, swap ? a : b, out, shape_[0], ragged, options};
+      const GroupedGemm job{swap ? b : a, swap ? a : b, out, shape_[0], ragged, options};
       if (!single_launch_) return grouped_matmul(context_, job, ends_in(offsets_));
       if (out.dtype == DType::kBF16 && context_.observer == nullptr) {
         result = Tensor();  // so that the library's result can take its memory
@@ -103,7 +104,7 @@ class GroupedLayer {
         return;
       }
       Tensor rounded = multiply_in_one_launch(context_, job, offsets_);
-      context_.run(CopyJob{rows_view(context_, rounded, "the product"), out});
+      context_.run(CopyJob{rows_view(context_, rounded, "the GEMM's result"), out});
       if (context_.observer != nullptr) report(job);
     };
   }
@@ -119,8 +120,8 @@ class GroupedLayer {
     return {static_cast<const int32_t*>(offsets.data_ptr()), static_cast<size_t>(offsets.numel())};
   }
 
-  // Shows the observer each group of a finished product.
-  void report(const GroupedProduct& job) const {
+  // Shows the observer each group of a finished GEMM.
+  void report(const GroupedGemm& job) const {
     const Tensor offsets = torch::stable::to(offsets_, Device(torch::stable::DeviceType::CPU));
     for_each_group(context_, job, ends_in(offsets), [&](const auto&... arguments) {
       context_.observer->matmul(context_, {arguments...}, [] {});
@@ -135,7 +136,7 @@ class GroupedLayer {
   int64_t rows_ = 0;
 };
 
-// A layer with several weights has kRoleCount rows of state for each.
+// A layer with several weights has kRoleCount rows of state for each. `slot` says which weight's.
 Matrix state_of(const TorchContext& context, const OptionalTensor& state, int64_t slot) {
   if (!state) return {};
   const Matrix all = float_view(context, *state, "the scale state");
@@ -159,14 +160,14 @@ std::tuple<Tensor, Tensor, Tensor> forward(const Tensor& input, const Tensor& we
   const Recipe recipe = parse_recipe(text);
   LinearForward pass{.input = token_rows(context, input, "the input"),
                      .state = state_of(context, state, slot)};
-  const int64_t tokens = pass.input.rows;
-  const int64_t features = pass.input.cols;
+  const int64_t tokens = pass.input.values.rows;
+  const int64_t features = pass.input.values.cols;
   const GroupedLayer layer(context, offsets, single_launch, features, out_features, transposed);
   pass.weight = layer.weight(weight, weight_scales, recipe, false);
 
   Result output = new_result(context, {tokens, out_features}, float_dtype(dtype, "dtype"));
   pass.output = output.view;
-  pass.product = layer.product(output.tensor, Ragged::kRows);
+  pass.gemm = layer.gemm(output.tensor, Ragged::kRows);
   const Tensor saved = attach_saved_input(context, recipe, save_input, pass);
   const Tensor amax = attach_saved_amax(context, recipe, pass);
 
@@ -189,24 +190,25 @@ std::tuple<Tensor, Tensor> backward(const Tensor& grad_output, const OptionalTen
   LinearBackward pass{.grad_output = token_rows(context, grad_output, "the output gradient"),
                       .state = state_of(context, state, slot),
                       .saved_amax = floats(context, amax)};
-  const int64_t tokens = pass.grad_output.rows;
-  const GroupedLayer layer(context, offsets, single_launch, in_features, pass.grad_output.cols,
-                           transposed);
+  const int64_t tokens = pass.grad_output.values.rows;
+  const GroupedLayer layer(context, offsets, single_launch, in_features,
+                           pass.grad_output.values.cols, transposed);
   require(weight || !input_dtype, "the input's gradient needs the weight");
   require(input || !weight_dtype, "the weight's gradient needs the input");
-  if (weight) pass.weight_t = layer.weight(*weight, weight_scales, recipe, true);
+  if (weight) pass.dgrad.operand = layer.weight(*weight, weight_scales, recipe, true);
   if (input && input->scalar_type() == ScalarType::Byte) {
-    pass.input_t = operand_of(context, *input, {}, in_features, tokens, recipe.input, "the input");
+    pass.wgrad.operand =
+        operand_of(context, *input, {}, in_features, tokens, recipe.input, "the input");
   } else if (input) {
-    pass.input_t = operand_of(context, *input, {}, tokens, in_features, {}, "the input").t();
+    pass.wgrad.operand = operand_of(context, *input, {}, tokens, in_features, {}, "the input").t();
   }
 
   Result dx = new_gradient(context, {tokens, in_features}, input_dtype);
   Result dw = new_gradient(context, layer.weight_shape(), weight_dtype);
-  pass.grad_input = dx.view;
-  pass.grad_weight = dw.view;
-  pass.grad_input_product = layer.product(dx.tensor, Ragged::kRows);
-  pass.grad_weight_product = layer.product(dw.tensor, Ragged::kDepth);
+  pass.dgrad.out = dx.view;
+  pass.wgrad.out = dw.view;
+  pass.dgrad.gemm = layer.gemm(dx.tensor, Ragged::kRows);
+  pass.wgrad.gemm = layer.gemm(dw.tensor, Ragged::kDepth);
   linear_backward(context, recipe, layer.tokens_of(recipe, pass));
   return {dx.tensor, dw.tensor};
 }
@@ -217,12 +219,11 @@ std::tuple<bool, int64_t> plan(const std::string& text, Device device, ScalarTyp
                                bool training) {
   const TorchContext context(device);
   const Recipe recipe = parse_recipe(text);
-  const bool hopper = capabilities(context).fp8_block_scales;
-  if (hopper && suits_single_launch(recipe, groups, in_features, out_features,
-                                    float_dtype(dtype, "the input"), training)) {
-    return {true, training ? kPadding : 1};
-  }
-  return {false, training && native_gemms(context, recipe) > 0 ? group_alignment(recipe) : 1};
+  // Only bf16 can share a launch. A wrong dtype is left for the forward pass to refuse.
+  const DType precision = dtype == ScalarType::BFloat16 ? DType::kBF16 : DType::kF32;
+  const GroupPlan found =
+      plan_groups(context, recipe, groups, in_features, out_features, precision, training);
+  return {found.single_launch, found.alignment};
 }
 
 }  // namespace

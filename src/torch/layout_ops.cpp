@@ -1,10 +1,10 @@
 // Operators that tell Python the core's sizes, so that torch.compile can work out shapes.
+#include "ottava/backend/error.h"
 #include "ottava/cache.h"
-#include "ottava/error.h"
 #include "ottava/fused/block.h"
-#include "ottava/halves.h"
 #include "ottava/linear.h"
 #include "ottava/optim/gradient.h"
+#include "ottava/scaled_fp16.h"
 #include "views.h"
 
 namespace ottava::binding {
@@ -43,7 +43,7 @@ std::tuple<int64_t, int64_t, int64_t> history_layout(const std::string& recipe) 
 // The bytes of a cached operand's version, the floats of a step's status, and how many values of a
 // scaled fp16 sum share an exponent.
 std::tuple<int64_t, int64_t, int64_t> fixed_sizes() {
-  return {sizeof(Ledger), sizeof(optim::Verdict) / sizeof(float), kHalvesBlock};
+  return {sizeof(CacheVersion), sizeof(optim::StepStatus) / sizeof(float), kScaledFp16Block};
 }
 
 }  // namespace

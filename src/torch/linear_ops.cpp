@@ -1,7 +1,7 @@
 // A layer's forward and backward, one operator each. A result that is not asked for is empty.
 #include <torch/csrc/stable/ops.h>
 
-#include "ottava/error.h"
+#include "ottava/backend/error.h"
 #include "ottava/linear.h"
 #include "results.h"
 
@@ -20,7 +20,7 @@ std::tuple<Tensor, Tensor, Tensor> forward(Tensor input, const Tensor& weight,
   LinearForward layer{.input = rows_view(context, input, "the input"),
                       .bias = optional_view(context, bias, "the bias"),
                       .state = optional_view(context, state, "the scale state")};
-  const int64_t features = layer.input.cols;
+  const int64_t features = layer.input.values.cols;
   if (weight.dim() == 2) {
     require(weight.size(1) == features, "the input has ", features,
             " features, but the layer takes ", weight.size(1));
@@ -51,28 +51,28 @@ std::tuple<Tensor, Tensor, Tensor> backward(
   require(grad_output.dim() > 0, "the output gradient needs at least one axis");
   LinearBackward layer{.grad_output = rows_view(context, grad_output, "the output gradient"),
                        .state = optional_view(context, state, "the scale state")};
-  const int64_t tokens = layer.grad_output.rows;
-  const int64_t out_features = layer.grad_output.cols;
+  const int64_t tokens = layer.grad_output.values.rows;
+  const int64_t out_features = layer.grad_output.values.cols;
   if (amax) layer.saved_amax = floats(context, *amax);
 
   Tensor weight_data = weight.value_or(grad_output);
   if (input_dtype) {
     require(weight.has_value(), "the input's gradient needs the weight");
-    layer.weight_t = transposed_operand(context, weight_data, weight_scales, out_features,
-                                        in_features, recipe.weight, "the weight");
+    layer.dgrad.operand = transposed_operand(context, weight_data, weight_scales, out_features,
+                                             in_features, recipe.weight, "the weight");
   }
   Tensor input_data = input.value_or(grad_output);
   if (weight_dtype) {
     require(input.has_value(), "the weight's gradient needs the input");
-    layer.input_t = transposed_operand(context, input_data, input_scales, tokens, in_features,
-                                       recipe.input, "the input");
+    layer.wgrad.operand = transposed_operand(context, input_data, input_scales, tokens, in_features,
+                                             recipe.input, "the input");
   }
 
   const Result dx = new_gradient(context, with_last_size(grad_output, in_features), input_dtype);
   const Result dw = new_gradient(context, {out_features, in_features}, weight_dtype);
   const Result db = new_gradient(context, {out_features}, bias_dtype);
-  layer.grad_input = dx.view;
-  layer.grad_weight = dw.view;
+  layer.dgrad.out = dx.view;
+  layer.wgrad.out = dw.view;
   layer.grad_bias = db.view;
 
   linear_backward(context, recipe, layer);

@@ -2,7 +2,7 @@
 #include <torch/csrc/stable/ops.h>
 
 #include "optim_views.h"
-#include "ottava/error.h"
+#include "ottava/backend/error.h"
 
 namespace ottava::binding {
 namespace {
@@ -17,11 +17,11 @@ const float* optional_number(const TorchContext& context, const OptionalTensor& 
   return tensor ? float_data(context, *tensor, 1, name) : nullptr;
 }
 
-constexpr int64_t kVerdictFloats = sizeof(optim::Verdict) / sizeof(float);
+constexpr int64_t kStatusFloats = sizeof(optim::StepStatus) / sizeof(float);
 
-optim::Verdict* verdict_data(const TorchContext& context, const Tensor& verdict) {
-  return reinterpret_cast<optim::Verdict*>(
-      float_data(context, verdict, kVerdictFloats, "the verdict"));
+optim::StepStatus* status_data(const TorchContext& context, const Tensor& status) {
+  return reinterpret_cast<optim::StepStatus*>(
+      float_data(context, status, kStatusFloats, "the step status"));
 }
 
 void* moments_data(const TorchContext& context, const Tensor& moments, optim::States states,
@@ -60,59 +60,60 @@ Tensor compute_step_status_op(const Tensor& squared_norm, const OptionalTensor& 
                               double max_norm, const OptionalTensor& loss_scale,
                               const OptionalTensor& overflow) {
   const TorchContext context(squared_norm);
-  Tensor status = context.empty({kVerdictFloats}, DType::kF32);
-  optim::Judgement judgement{
+  Tensor status = context.empty({kStatusFloats}, DType::kF32);
+  optim::StepCheck step_check{
       .squared_norm = typed_data<double>(context, squared_norm, ScalarType::Double, "the norm"),
       .loss_scale = optional_number(context, loss_scale, "the loss scale"),
       .overflow = optional_number(context, overflow, "the overflow flag"),
       .max_norm = max_norm,
-      .verdict = verdict_data(context, verdict)};
+      .status = status_data(context, status)};
   if (skips) {
-    judgement.skips = typed_data<optim::SkipCounts>(context, *skips, ScalarType::Long, "skips");
+    step_check.skips = typed_data<optim::SkipCounts>(context, *skips, ScalarType::Long, "skips");
   }
-  optim::judge(context, judgement);
-  return verdict;
+  optim::compute_step_status(context, step_check);
+  return status;
 }
 
 // `masters` has the master weights of the first parameters, as many as have one.
 void adamw_update_op(Tensors parameters, Tensors gradients, const Tensors& scales,
                      const Tensors& moments, const Tensors& steps,
-                     const std::vector<int64_t>& offsets, const Tensor& verdict,
+                     const std::vector<int64_t>& offsets, const Tensor& status,
                      const OptionalTensor& device_lr, const std::vector<double>& numbers,
                      const std::string& states, bool amsgrad, bool maximize,
                      const Tensors& masters) {
-  const TorchContext context(verdict);
-  const auto settings =
-      settings_of(context, verdict, device_lr, numbers, states, amsgrad, maximize);
-  const auto slots = slot_views(context, gradient_views(context, gradients, scales), moments, steps,
-                                offsets, settings);
-  require(parameters.size() == slots.size(), "there must be one gradient for each parameter");
-  require(masters.size() <= slots.size(), "there are more master weights than parameters");
+  const TorchContext context(status);
+  const auto settings = settings_of(context, status, device_lr, numbers, states, amsgrad, maximize);
+  const auto parameter_states = state_views(context, gradient_views(context, gradients, scales),
+                                            moments, steps, offsets, settings);
+  require(parameters.size() == parameter_states.size(),
+          "there must be one gradient for each parameter");
+  require(masters.size() <= parameter_states.size(),
+          "there are more master weights than parameters");
 
   // Moments are in logical order, so a parameter in another order is updated through a copy.
   std::vector<std::pair<Tensor, Tensor>> reordered;
   std::vector<optim::Update<optim::Dense>> updates;
-  std::vector<optim::Update<optim::Mastered>> mastered;
-  updates.reserve(slots.size() - masters.size());
-  mastered.reserve(masters.size());
-  for (size_t i = 0; i < slots.size(); ++i) {
+  std::vector<optim::Update<optim::WithMaster>> with_master;
+  updates.reserve(parameter_states.size() - masters.size());
+  with_master.reserve(masters.size());
+  for (size_t i = 0; i < parameter_states.size(); ++i) {
     if (!is_contiguous(parameters[i])) {
       reordered.emplace_back(parameters[i], contiguous_copy(context, parameters[i], "a parameter"));
       parameters[i] = reordered.back().second;
     }
-    const int64_t count = slots[i].gradient.count;
+    const int64_t count = parameter_states[i].gradient.count;
     const optim::Dense parameter = dense_view(context, parameters[i], count, "a parameter");
     if (i < masters.size()) {
       require(parameter.dtype != DType::kF32, "only a 16-bit parameter has a master weight");
-      mastered.push_back(
-          {{parameter, float_data(context, masters[i], count, "a master weight")}, slots[i]});
+      with_master.push_back({{parameter, float_data(context, masters[i], count, "a master weight")},
+                             parameter_states[i]});
     } else {
-      updates.push_back({parameter, slots[i]});
+      updates.push_back({parameter, parameter_states[i]});
     }
-    optim::check_slot(slots[i]);  // before either list is changed
+    optim::check_state(parameter_states[i]);  // before either list is changed
   }
   optim::update<optim::Dense>(context, updates, settings);
-  optim::update<optim::Mastered>(context, mastered, settings);
+  optim::update<optim::WithMaster>(context, with_master, settings);
   for (auto& [original, copy] : reordered) torch::stable::copy_(original, copy);
 }
 
@@ -174,7 +175,7 @@ std::vector<optim::Gradient> gradient_views(const TorchContext& context, Tensors
   return views;
 }
 
-optim::Settings settings_of(const TorchContext& context, const Tensor& verdict,
+optim::Settings settings_of(const TorchContext& context, const Tensor& status,
                             const OptionalTensor& device_lr, const std::vector<double>& numbers,
                             const std::string& states, bool amsgrad, bool maximize) {
   require(numbers.size() == 5, "the numbers must be lr, beta1, beta2, eps and weight_decay");
@@ -187,23 +188,23 @@ optim::Settings settings_of(const TorchContext& context, const Tensor& verdict,
           .amsgrad = amsgrad,
           .maximize = maximize,
           .states = optim::parse_states(states),
-          .verdict = verdict_data(context, verdict)};
+          .status = status_data(context, status)};
 }
 
-std::vector<optim::Slot> slot_views(const TorchContext& context,
-                                    const std::vector<optim::Gradient>& gradients,
-                                    const Tensors& moments, const Tensors& steps,
-                                    const std::vector<int64_t>& offsets,
-                                    const optim::Settings& settings) {
+std::vector<optim::ParameterState> state_views(const TorchContext& context,
+                                               const std::vector<optim::Gradient>& gradients,
+                                               const Tensors& moments, const Tensors& steps,
+                                               const std::vector<int64_t>& offsets,
+                                               const optim::Settings& settings) {
   const size_t count = gradients.size();
   require(moments.size() == count && steps.size() == count && offsets.size() == count,
           "each gradient needs moments, a step count and an offset");
   const TorchContext host(torch::stable::Device{torch::headeronly::DeviceType::CPU});
-  std::vector<optim::Slot> slots;
-  slots.reserve(count);
+  std::vector<optim::ParameterState> parameter_states;
+  parameter_states.reserve(count);
   for (size_t i = 0; i < count; ++i) {
     const bool offloaded = context.device_type() != DeviceType::kCpu && moments[i].is_cpu();
-    slots.push_back({
+    parameter_states.push_back({
         .gradient = gradients[i],
         .moments = moments_data(offloaded ? host : context, moments[i], settings.states,
                                 gradients[i].count, settings.amsgrad),
@@ -212,7 +213,7 @@ std::vector<optim::Slot> slot_views(const TorchContext& context,
         .offloaded = offloaded,
     });
   }
-  return slots;
+  return parameter_states;
 }
 
 STABLE_TORCH_LIBRARY_FRAGMENT(ottava, library) {
@@ -221,9 +222,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(ottava, library) {
       "add_squared_norm(Tensor(a!) total, Tensor[] gradients, Tensor[] scales, float weight) "
       "-> ()");
   library.def(
-      "compute_step_status(Tensor squared_norm, Tensor(a!)? skips, float max_norm, Tensor? "
-      "loss_scale, "
-      "Tensor? overflow) -> Tensor");
+      "compute_step_status(Tensor squared_norm, Tensor(a!)? skips, float max_norm, "
+      "Tensor? loss_scale, Tensor? overflow) -> Tensor");
   library.def(
       "adamw_update(Tensor(a!)[] parameters, Tensor[] gradients, Tensor[] scales, "
       "Tensor(b!)[] moments, Tensor(c!)[] steps, int[] offsets, Tensor status, "

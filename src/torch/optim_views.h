@@ -14,15 +14,15 @@ std::vector<optim::Gradient> gradient_views(const TorchContext& context, Tensors
                                             const Tensors& scales);
 
 /// `numbers` is lr, beta1, beta2, eps and weight_decay. `device_lr` replaces the first.
-optim::Settings settings_of(const TorchContext& context, const Tensor& verdict,
+optim::Settings settings_of(const TorchContext& context, const Tensor& status,
                             const OptionalTensor& device_lr, const std::vector<double>& numbers,
                             const std::string& states, bool amsgrad, bool maximize);
 
 /// `offsets` has the index of each shard's first element in its whole parameter.
-std::vector<optim::Slot> slot_views(const TorchContext& context,
-                                    const std::vector<optim::Gradient>& gradients,
-                                    const Tensors& moments, const Tensors& steps,
-                                    const std::vector<int64_t>& offsets,
-                                    const optim::Settings& settings);
+std::vector<optim::ParameterState> state_views(const TorchContext& context,
+                                               const std::vector<optim::Gradient>& gradients,
+                                               const Tensors& moments, const Tensors& steps,
+                                               const std::vector<int64_t>& offsets,
+                                               const optim::Settings& settings);
 
 }  // namespace ottava::binding

@@ -5,7 +5,7 @@
 #include <sstream>
 
 #include "optim_views.h"
-#include "ottava/error.h"
+#include "ottava/backend/error.h"
 #include "ottava/packing.h"
 #include "ottava/recipe.h"
 
@@ -72,30 +72,29 @@ Tensor transpose_op(const Tensor& codes, const Tensor& remainder, int64_t rows, 
 void update_op(const Tensors& codes, const Tensors& remainders, const std::vector<int64_t>& sides,
                const std::string& casts, Tensors gradients, const Tensors& scales,
                const Tensors& moments, const Tensors& steps, const std::vector<int64_t>& offsets,
-               const Tensor& verdict, const OptionalTensor& device_lr,
+               const Tensor& status, const OptionalTensor& device_lr,
                const std::vector<double>& numbers, const std::string& states, bool amsgrad,
                bool maximize) {
-  const TorchContext context(verdict);
-  const auto settings =
-      settings_of(context, verdict, device_lr, numbers, states, amsgrad, maximize);
-  const auto slots = slot_views(context, gradient_views(context, gradients, scales), moments, steps,
-                                offsets, settings);
-  require(codes.size() == slots.size() && remainders.size() == slots.size() &&
-              sides.size() == 2 * slots.size(),
+  const TorchContext context(status);
+  const auto settings = settings_of(context, status, device_lr, numbers, states, amsgrad, maximize);
+  const auto parameter_states = state_views(context, gradient_views(context, gradients, scales),
+                                            moments, steps, offsets, settings);
+  require(codes.size() == parameter_states.size() && remainders.size() == parameter_states.size() &&
+              sides.size() == 2 * parameter_states.size(),
           "each gradient needs its weight's codes, remainder, rows and columns");
   std::istringstream words(casts);
   std::vector<optim::Update<Packed>> updates;
-  updates.reserve(slots.size());
+  updates.reserve(parameter_states.size());
   std::string parsed;  // neighbours nearly always have the same cast
   CastSpec spec;
-  for (size_t i = 0; i < slots.size(); ++i) {
+  for (size_t i = 0; i < parameter_states.size(); ++i) {
     std::string text;
     words >> text;
     if (i == 0 || text != parsed) spec = parse_weight_cast(text);
     parsed = std::move(text);
     updates.push_back(
         {packed_view(context, codes[i], remainders[i], sides[2 * i], sides[2 * i + 1], spec),
-         slots[i]});
+         parameter_states[i]});
   }
   update(context, updates, settings);
 }

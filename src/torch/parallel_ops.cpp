@@ -1,24 +1,24 @@
-// A layer's casts and products one by one, for passes that communicate between them.
+// A layer's casts and GEMMs one by one, for passes that communicate between them.
+#include "ottava/backend/error.h"
 #include "ottava/cast.h"
-#include "ottava/error.h"
-#include "ottava/linear.h"
 #include "ottava/shard.h"
+#include "ottava/steps.h"
 #include "views.h"
 
 namespace ottava::binding {
 namespace {
 
-// How a recipe casts one of its operands, and that operand's delayed-scaling state.
+// The arguments that name one of a layer's casts, checked.
 struct RoleCast {
-  RoleCast(const TorchContext& context, const std::string& text, int64_t role,
-           const OptionalTensor& state) {
-    const Recipe recipe = parse_recipe(text);
-    require(role >= 0 && role < kRoleCount, "role must be 0, 1 or 2, not ", role);
-    const std::optional<CastSpec>& found = recipe.cast_of(static_cast<Role>(role));
+  RoleCast(const TorchContext& context, const std::string& text, int64_t index,
+           const OptionalTensor& scale_state)
+      : recipe(parse_recipe(text)) {
+    require(index >= 0 && index < kRoleCount, "role must be 0, 1 or 2, not ", index);
+    role = static_cast<Role>(index);
+    const std::optional<CastSpec>& found = recipe.cast_of(role);
     require(found.has_value(), "the recipe keeps this operand in high precision");
     spec = found.value_or(spec);
-    const Matrix rows = state ? float_view(context, *state, "the scale state") : Matrix{};
-    history = history_state(recipe, rows, static_cast<Role>(role));
+    state = optional_view(context, scale_state, "the scale state");
   }
 
   [[nodiscard]] Tensor per_block(const TorchContext& context, const Matrix& matrix,
@@ -28,11 +28,14 @@ struct RoleCast {
         dtype);
   }
 
+  Recipe recipe;
+  Role role = kInput;
   CastSpec spec;
-  const float* history = nullptr;
+  Matrix state;
 };
 
-// The second result is empty under one scale.
+// Returns what the scales of a tensor and of its transpose must come from, for the ranks to agree
+// on. The second is empty under one scale.
 std::tuple<Tensor, Tensor> operand_bases(Tensor input, const std::string& recipe, int64_t role,
                                          const OptionalTensor& state) {
   const TorchContext context(input);
@@ -42,12 +45,13 @@ std::tuple<Tensor, Tensor> operand_bases(Tensor input, const std::string& recipe
   Tensor basis_t = operand.spec.block.is_whole()
                        ? context.empty({0}, DType::kF32)
                        : operand.per_block(context, matrix.t(), DType::kF32);
-  measure_bases(context, matrix, operand.spec, operand.history,
+  measure_bases(context, matrix, operand.spec,
+                history_state(operand.recipe, operand.state, operand.role),
                 float_view(context, basis, "the basis"), float_view(context, basis_t, "the basis"));
   return {basis, basis_t};
 }
 
-// Returns the codes and scales of each layout, the amax that a delayed scale records, and the
+// Returns the codes and scales of each orientation, the amax that a delayed scale records, and the
 // fp32 sum of the rows. A result that is not asked for is empty.
 std::vector<Tensor> cast_operand(Tensor input, const std::string& recipe, int64_t role,
                                  const OptionalTensor& state, bool direct, bool transposed,
@@ -58,7 +62,7 @@ std::vector<Tensor> cast_operand(Tensor input, const std::string& recipe, int64_
   const CastSpec& spec = operand.spec;
   const Matrix matrix = rows_view(context, input, "the input");
   std::vector<Tensor> results;
-  const auto layout = [&](bool wanted, const Matrix& shape) {
+  const auto allocate = [&](bool wanted, const Matrix& shape) {
     const Tensor codes = context.empty({wanted ? shape.rows : 0, shape.cols}, DType::kByte);
     const Tensor scales = wanted ? operand.per_block(context, shape, spec.scale_dtype()) : codes;
     results.insert(results.end(), {codes, scales});
@@ -67,22 +71,22 @@ std::vector<Tensor> cast_operand(Tensor input, const std::string& recipe, int64_
   const auto floats = [&](int64_t count) {
     return float_view(context, results.emplace_back(context.empty({count}, DType::kF32)), "a sum");
   };
-  const Quantized out = layout(direct, matrix);
-  const Quantized out_t = layout(transposed, matrix.t());
-  CastOptions options{.history = operand.history, .role = static_cast<Role>(role)};
+  const Quantized out = allocate(direct, matrix);
+  const Quantized out_t = allocate(transposed, matrix.t());
+  CastOptions options;
   options.amax = static_cast<float*>(floats(spec.scaling.rule == ScaleRule::kDelayed ? 1 : 0).data);
   options.column_sums = floats(sum_rows ? matrix.cols : 0);
   if (basis) options.basis = float_view(context, *basis, "the basis");
   if (basis_t) options.basis_t = float_view(context, *basis_t, "the basis");
-  cast(context, matrix, spec, out, out_t, options);
+  cast_role(context, {operand.recipe, operand.state}, operand.role, matrix, out, out_t, options);
   return results;
 }
 
-// `product` says which of a layer's this is, if any.
+// `role` is the GemmRole, if this is one of a layer's GEMMs.
 void matmul_into(const Tensor& out, const Tensor& a, const OptionalTensor& a_scales,
                  const std::string& a_cast, const Tensor& b_t, const OptionalTensor& b_scales,
                  const std::string& b_cast, const OptionalTensor& bias, ScalarType precision,
-                 std::optional<int64_t> product) {
+                 std::optional<int64_t> role) {
   const TorchContext context(out);
   require(out.dim() == 2 && a.dim() == 2, "the result and the first operand must be matrices");
   require(out.is_contiguous(), "the result must be contiguous");
@@ -91,16 +95,14 @@ void matmul_into(const Tensor& out, const Tensor& a, const OptionalTensor& a_sca
     const auto spec = text.empty() ? std::nullopt : std::optional(parse_cast(text));
     return operand_of(context, data, scales, rows, a.size(1), spec, name);
   };
-  ProductOptions options{.precision = float_dtype(precision, "precision")};
-  if (product) {
-    require(*product >= 0 && *product < 3, "product must be 0, 1 or 2, not ", *product);
-    options.product = static_cast<Product>(*product);
-    options.fast = options.product == Product::kOutput;
-  }
-  if (bias) options.bias = float_view(context, *bias, "the bias");
-  matmul(context, operand(a, a_scales, a_cast, out.size(0), "the first operand"),
-         operand(b_t, b_scales, b_cast, out.size(1), "the second operand"),
-         float_view(context, out, "the result"), options);
+  GemmOptions options{.precision = float_dtype(precision, "precision")};
+  require(!role || (*role >= 0 && *role < 3), "product must be 0, 1 or 2, not ", role.value_or(0));
+  options.epilogue.bias = optional_view(context, bias, "the bias");
+  const Matrix result = float_view(context, out, "the result");
+  const Operand right = operand(b_t, b_scales, b_cast, out.size(1), "the second operand");
+  const Operand left = operand(a, a_scales, a_cast, out.size(0), "the first operand");
+  if (!role) return matmul(context, left, right, result, options);
+  run_gemm_role(context, static_cast<GemmRole>(*role), left, right, result, options);
 }
 
 }  // namespace

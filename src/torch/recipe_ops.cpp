@@ -30,7 +30,7 @@ std::string resolve_recipe(const std::string& recipe, Device device) {
   return to_string(resolve(TorchContext(device), parse_recipe(recipe)));
 }
 
-int64_t count_native_products(const std::string& recipe, Device device) {
+int64_t count_native_gemms(const std::string& recipe, Device device) {
   return native_gemms(TorchContext(device), parse_recipe(recipe));
 }
 
@@ -55,7 +55,7 @@ STABLE_TORCH_LIBRARY_IMPL(ottava, CompositeExplicitAutograd, library) {
   library.impl("recipe_traits", TORCH_BOX(&recipe_traits));
   library.impl("fold_recipe", TORCH_BOX(&fold_recipe));
   library.impl("resolve_recipe", TORCH_BOX(&resolve_recipe));
-  library.impl("native_gemms", TORCH_BOX(&count_native_products));
+  library.impl("native_gemms", TORCH_BOX(&count_native_gemms));
 }
 
 }  // namespace ottava::binding

@@ -1,6 +1,6 @@
 #include "results.h"
 
-#include "ottava/error.h"
+#include "ottava/backend/error.h"
 
 namespace ottava::binding {
 
@@ -22,7 +22,7 @@ Tensor attach_saved_input(const TorchContext& context, const Recipe& recipe, boo
   if (!wanted) return context.empty({0}, DType::kByte);
   require(saves_fp8_input(recipe), "this recipe saves no FP8 input");
   const CastSpec spec = recipe.input.value_or(CastSpec{});
-  const Matrix input_t = layer.input.t();
+  const Matrix input_t = layer.input.values.t();
   Tensor saved = context.empty({operand_bytes(input_t.rows, input_t.cols, spec)}, DType::kByte);
   layer.saved_input = operand_view(saved.data_ptr(), input_t.rows, input_t.cols, spec);
   return saved;

@@ -1,7 +1,7 @@
 // The operator that sorts a router's choices by expert.
 #include <torch/csrc/stable/ops.h>
 
-#include "ottava/error.h"
+#include "ottava/backend/error.h"
 #include "ottava/routing.h"
 #include "views.h"
 
@@ -14,19 +14,16 @@ std::tuple<Tensor, Tensor, Tensor> route(Tensor choices, int64_t experts, int64_
   const TorchContext context(choices);
   checked_data(context, choices, "the choices");
   require(choices.scalar_type() == ScalarType::Long, "the choices must be int64");
-  const RunLayout layout{experts, alignment, single_launch};
-  const int64_t rows = layout.rows_for(choices.numel());
+  const ExpertRuns runs{experts, alignment, single_launch};
+  const int64_t rows = runs.rows_for(choices.numel());
   choices = torch::stable::contiguous(choices);
   const Tensor places = torch::stable::new_empty(choices, choices.sizes());
   const Tensor ends = torch::stable::new_empty(choices, {experts}, ScalarType::Int);
   const Tensor row_experts = torch::stable::new_empty(choices, {rows});
-  context.run(RouteJob{.layout = layout,
-                       .choices = static_cast<const int64_t*>(choices.data_ptr()),
-                       .count = choices.numel(),
-                       .rows = rows,
-                       .places = static_cast<int64_t*>(places.data_ptr()),
-                       .ends = static_cast<int32_t*>(ends.data_ptr()),
-                       .row_experts = static_cast<int64_t*>(row_experts.data_ptr())});
+  ottava::route(context, runs, static_cast<const int64_t*>(choices.data_ptr()), choices.numel(),
+                {.places = static_cast<int64_t*>(places.data_ptr()),
+                 .ends = static_cast<int32_t*>(ends.data_ptr()),
+                 .row_experts = static_cast<int64_t*>(row_experts.data_ptr())});
   return {places, ends, row_experts};
 }
 

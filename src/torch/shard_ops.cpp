@@ -1,5 +1,5 @@
 // Operators that cast one rank's shard of a matrix. The shard's leading axes are its rows.
-#include "ottava/error.h"
+#include "ottava/backend/error.h"
 #include "ottava/recipe.h"
 #include "ottava/shard.h"
 #include "views.h"

@@ -1,8 +1,8 @@
 // Operators behind Float8Tensor. Each takes leading axes as rows.
 #include <torch/csrc/stable/ops.h>
 
+#include "ottava/backend/error.h"
 #include "ottava/cast.h"
-#include "ottava/error.h"
 #include "ottava/recipe.h"
 #include "views.h"
 
@@ -75,8 +75,8 @@ Tensor matmul_op(const Tensor& a, const OptionalTensor& a_scales, const std::str
   const TorchContext context(a);
   const Operand left = either_operand(context, a, a_scales, a_cast, "the first operand");
   const Operand right = either_operand(context, b, b_scales, b_cast, "the second operand");
-  ProductOptions options{.precision = float_dtype(dtype, "dtype")};
-  if (bias) options.bias = float_view(context, *bias, "the bias");
+  GemmOptions options{.precision = float_dtype(dtype, "dtype")};
+  if (bias) options.epilogue.bias = float_view(context, *bias, "the bias");
   Tensor out = context.empty({left.rows(), right.rows()}, options.precision);
   matmul(context, left, right, float_view(context, out, "the result"), options);
   return out;
@@ -90,7 +90,7 @@ Tensor to_operand_layout(const Tensor& codes, const Tensor& scales, const std::s
   const int64_t cols = from.codes.cols;
   Tensor buffer = context.empty({operand_bytes(rows, cols, spec)}, DType::kByte);
   if (!from.codes) return torch::stable::zero_(buffer);
-  repack(context, from, buffer_view(context, buffer, rows, cols, spec, "the result"));
+  copy_quantized(context, from, buffer_view(context, buffer, rows, cols, spec, "the result"));
   return buffer;
 }
 

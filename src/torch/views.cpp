@@ -2,7 +2,7 @@
 
 #include <torch/csrc/stable/ops.h>
 
-#include "ottava/error.h"
+#include "ottava/backend/error.h"
 
 namespace ottava::binding {
 namespace {

@@ -59,7 +59,7 @@ Quantized quantized_view(const TorchContext& context, const Tensor& codes, const
 Quantized buffer_view(const TorchContext& context, const Tensor& buffer, int64_t rows, int64_t cols,
                       const CastSpec& spec, const char* name);
 
-/// A rows x cols operand in any of its three forms: a floating matrix, codes with `scales`, or
+/// A rows x cols operand given in any of three ways: a floating matrix, codes with `scales`, or
 /// a buffer in the operand layout. A buffer may come with an int32 token as `scales`, which is not
 /// read: in compiled code it orders this operator after the one that filled the buffer.
 Operand operand_of(const TorchContext& context, const Tensor& data, const OptionalTensor& scales,

@@ -8,14 +8,15 @@ function(ottava_test_options target)
 endfunction()
 
 # The tests themselves are built once, for the harness and for a real GPU.
-file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp cuda/*_test.cpp)
+file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS cuda/*_test.cpp)
+list(FILTER test_sources EXCLUDE REGEX "/cublas_test\\.cpp$")  # it needs the real library
 add_library(test_cases OBJECT ${test_sources} harness/testing.cpp)
 ottava_test_options(test_cases)
 set_source_files_properties(${test_sources} PROPERTIES COMPILE_OPTIONS -O0)
 
 # The CUDA sources as host C++, with harness/ in place of the runtime and of cuBLASLt.
-file(GLOB kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/cuda/*.cu)
-file(GLOB launchers CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/cuda/*.cpp)
+file(GLOB_RECURSE kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/cuda/*.cu)
+file(GLOB_RECURSE launchers CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/cuda/*.cpp)
 list(FILTER launchers EXCLUDE REGEX "/cublas\\.cpp$")
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
 add_library(host_kernels OBJECT ${kernels} ${launchers})
@@ -35,8 +36,9 @@ add_test(NAME harness COMMAND ottava_tests)
 
 if(OTTAVA_CUDA)
   find_package(CUDAToolkit REQUIRED)
-  add_executable(ottava_cublas_tests cublas/descriptors_test.cpp
-    ${PROJECT_SOURCE_DIR}/src/cuda/cublas.cpp ${PROJECT_SOURCE_DIR}/src/cuda/runtime.cpp)
+  add_executable(ottava_cublas_tests cuda/gemm/cublas_test.cpp
+    ${PROJECT_SOURCE_DIR}/src/cuda/gemm/cublas.cpp
+    ${PROJECT_SOURCE_DIR}/src/cuda/common/runtime.cpp)
   ottava_test_options(ottava_cublas_tests)
   target_link_libraries(ottava_cublas_tests
     PRIVATE GTest::gtest_main CUDA::cublasLt CUDA::cudart_static)

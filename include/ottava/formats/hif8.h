@@ -15,6 +15,8 @@ namespace ottava {
 
 struct HiF8 {
   static constexpr const char* kName = "hif8";
+  static constexpr int kMantissaBits = 3;  // at most
+  static constexpr float kSmallest = 0x1p-22F;
   static constexpr float kLargest = 32768.0F;
   static constexpr float kValueTarget = 15.0F;      // the top of the 3-bit mantissa range
   static constexpr float kGradientTarget = 224.0F;  // the top of the 2-bit one

@@ -10,6 +10,7 @@ struct MiniFloat {
   static constexpr int kMantissaBits = MantissaBits;
   static constexpr int kMinExponent = 2 - (1 << (ExponentBits - 1));
   static constexpr int kDroppedBits = 23 - MantissaBits;
+  static constexpr float kSmallest = 1.0F / (1LL << (MantissaBits - kMinExponent));
 
   /// The code nearest to a magnitude within range, ties to even.
   OTTAVA_INLINE static uint32_t encode_magnitude(float magnitude) {

@@ -11,7 +11,8 @@
 
 namespace ottava::fused {
 
-/// Whether a producer's amaxes spare this cast a read: one in all, or one for each row.
+/// Whether the kernel that produces a tensor should measure its amax, or each row's, for this cast.
+/// That spares the cast one read of the tensor.
 bool wants_amax(const std::optional<CastSpec>& spec);
 
 /// What backward has of the input X that some layers share.
@@ -21,8 +22,8 @@ struct SavedInput {
   DType dtype = DType::kF32;  ///< of the norm's output
 };
 
-/// The backward pass of layers that share an input, after linear_forward on them. Their `input_t`
-/// comes from `saved`, and their dX is summed into the first one's `grad_input`.
+/// The backward pass of layers that share an input, after linear_forward on them. Their wgrad
+/// takes its operand from `saved`, and their dX is summed into the first one's `dgrad.out`.
 void projections_backward(const Context& context, const Recipe& recipe,
                           std::span<const LinearBackward> layers, const SavedInput& saved);
 

@@ -2,8 +2,8 @@
 #include <cmath>
 #include <vector>
 
-#include "cuda/gemm.h"
-#include "cuda/pack.h"
+#include "cuda/common/vec.h"
+#include "cuda/gemm/call.h"
 #include "ottava/format.h"
 
 namespace ottava::cuda {

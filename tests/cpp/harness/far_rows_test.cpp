@@ -3,8 +3,8 @@
 #include <sys/mman.h>
 
 #include "harness/testing.h"
+#include "ottava/backend/jobs.h"
 #include "ottava/cast.h"
-#include "ottava/jobs.h"
 #include "ottava/recipe.h"
 
 namespace ottava::harness {

@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <set>
 
-#include "cuda/fp8.h"
-#include "cuda/tile.h"
+#include "cuda/common/fp8.h"
+#include "cuda/common/tile.h"
 #include "harness/testing.h"
 #include "ottava/matmul.h"
 #include "ottava/recipe.h"
@@ -51,10 +51,16 @@ void expect_portable_codes(float multiplier) {
     const float values[] = {float_of(top << 16), float_of(top << 16 | 1),
                             float_of(top << 16 | 0xFFFF),
                             to_float(F16{static_cast<uint16_t>(top)})};
-    const auto codes = cuda::encode_pack<F>(values, multiplier);
-    const auto looked_up = table.codes(values);
+    const auto codes = cuda::encode_vec<F>(values, multiplier);
+    const auto looked_up = [&] {
+      if constexpr (cuda::kFitsCodeTable<F>) {
+        return table.codes(values);
+      } else {
+        return cuda::saturating_codes<F>(values);
+      }
+    }();
     float decoded[4];
-    cuda::decode_pack<F>(codes, decoded);
+    cuda::decode_vec<F>(codes, decoded);
     for (int i = 0; i < 4; ++i) {
       ASSERT_EQ(codes.raw(i), encode<F>(values[i], multiplier)) << F::kName << " " << values[i];
       ASSERT_TRUE(!is_finite(values[i]) || looked_up.raw(i) == encode<F>(values[i], 1.0F));
@@ -77,11 +83,11 @@ TEST(CudaFp8, InstructionsAndTablesGiveThePortableCodes) {
 // together.
 template <class Offset>
 bool is_conflict_free(int width, const Offset& offset_of_thread) {
-  std::array<std::set<int>, cuda::kTileThreads> slots;
+  std::array<std::set<int>, cuda::kTileThreads> banks;
   const int lanes = 128 / width;
   run_grid(1, cuda::kTileThreads,
-           [&] { slots[threadIdx.x / lanes].insert(offset_of_thread() % 128 / width); });
-  return std::all_of(slots.begin(), slots.begin() + cuda::kTileThreads / lanes,
+           [&] { banks[threadIdx.x / lanes].insert(offset_of_thread() % 128 / width); });
+  return std::all_of(banks.begin(), banks.begin() + cuda::kTileThreads / lanes,
                      [&](const std::set<int>& used) { return std::ssize(used) == lanes; });
 }
 

@@ -39,18 +39,18 @@ void TestContext::parallel_for(int64_t count, int64_t /*grain*/, const Range& bo
   body(0, count);
 }
 
-void TestContext::host_product(const HostProduct& product) const {
-  const std::vector<double> a = values_of(product.a);
-  const std::vector<double> b = values_of(product.b);
-  const int64_t depth = product.a.cols;
-  for (int64_t row = 0; row < product.out.rows; ++row) {
-    for (int64_t col = 0; col < product.out.cols; ++col) {
+void TestContext::host_gemm(const HostGemm& gemm) const {
+  const std::vector<double> a = values_of(gemm.a);
+  const std::vector<double> b = values_of(gemm.b);
+  const int64_t depth = gemm.a.cols;
+  for (int64_t row = 0; row < gemm.out.rows; ++row) {
+    for (int64_t col = 0; col < gemm.out.cols; ++col) {
       double sum = 0.0;
       for (int64_t k = 0; k < depth; ++k) sum += a[row * depth + k] * b[col * depth + k];
-      sum *= product.alpha;
-      if (product.bias) sum += product.bias.load(0, col);
-      if (product.accumulate) sum += product.out.load(row, col);
-      product.out.store(row, col, static_cast<float>(sum));
+      sum *= gemm.alpha;
+      if (gemm.bias) sum += gemm.bias.load(0, col);
+      if (gemm.accumulate) sum += gemm.out.load(row, col);
+      gemm.out.store(row, col, static_cast<float>(sum));
     }
   }
 }

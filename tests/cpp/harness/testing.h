@@ -16,7 +16,7 @@ class TestContext : public Context {
   [[nodiscard]] void* stream() const override { return nullptr; }
   [[nodiscard]] Buffer allocate(int64_t bytes) const override;
   void parallel_for(int64_t count, int64_t grain, const Range& body) const override;
-  void host_product(const HostProduct& product) const override;
+  void host_gemm(const HostGemm& gemm) const override;
 
  private:
   DeviceType type_;

@@ -1,9 +1,9 @@
 // Loaded by the tests, to put faults into the kernels that the library dispatches to.
 #include <limits>
 
+#include "ottava/backend/fused.h"
+#include "ottava/backend/jobs.h"
 #include "ottava/context.h"
-#include "ottava/fused/jobs.h"
-#include "ottava/jobs.h"
 
 namespace {
 
@@ -55,7 +55,7 @@ void spoil(const CastJob& job) {
   }
 }
 
-void spoil(const DenseProductJob& job) {
+void spoil(const DenseGemmJob& job) {
   const int64_t row = job.out.rows - 2;
   const int64_t col = job.out.cols / 2;
   if (strikes(kWrongProduct)) job.out.store(row, col, job.out.load(row, col) + 100);
@@ -81,7 +81,7 @@ bool wrap() {
   });
 }
 
-const bool wrapped = wrap<CastJob>() && wrap<DenseProductJob>() && wrap<fused::NormJob>();
+const bool wrapped = wrap<CastJob>() && wrap<DenseGemmJob>() && wrap<fused::NormJob>();
 
 }  // namespace
 

@@ -1,0 +1,20 @@
+// Dispatch on a format from inside a kernel.
+#pragma once
+
+#include "ottava/format.h"
+
+namespace ottava {
+
+/// `with_format` for code that is shared by the host and the GPU. `body` returns nothing.
+template <size_t Row = 0, class Body>
+OTTAVA_INLINE void with_format_in_kernel(Format format, const Body& body) {
+  if constexpr (Row + 1 == kFormatCount) {
+    body(FormatAt<Row>{});
+  } else if (static_cast<size_t>(format) == Row) {
+    body(FormatAt<Row>{});
+  } else {
+    with_format_in_kernel<Row + 1>(format, body);
+  }
+}
+
+}  // namespace ottava
