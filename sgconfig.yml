@@ -1,0 +1,4 @@
+# `ast-grep scan` checks the direction of the C++ includes.
+ruleDirs: [.ast-grep]
+languageGlobs:
+  cpp: ["*.h", "*.cu"]
