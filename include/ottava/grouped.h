@@ -46,13 +46,20 @@ LinearBackward grouped_tokens(const Context& context, const Recipe& recipe, Line
 void for_each_group(const Context& context, const GroupedGemm& gemm, std::span<const int32_t> ends,
                     const GemmFunction& multiply);
 
+/// Groups whose sizes are multiples of this keep all of a recipe's GEMMs on tensor cores.
+int64_t group_alignment(const Recipe& recipe);
+
+/// Whether fprop, and for `training` dgrad and wgrad too, suit a kernel that reads the groups' ends
+/// on the device and multiplies them all in one launch. It takes E4M3 under at most one scale a
+/// row, and gives bf16.
+bool suits_single_launch(const Recipe& recipe, int64_t groups, int64_t in_features,
+                         int64_t out_features, DType precision, bool training);
+
 /// How a grouped layer should run on a device.
 struct GroupPlan {
-  /// Whether one kernel, which reads the groups' ends on the device, multiplies all the groups.
-  /// That needs a grouped GemmMode, E4M3 under at most one scale a row, and a bf16 result.
-  bool single_launch = false;
-  /// Groups whose sizes are multiples of this keep every GEMM on tensor cores. For a single launch
-  /// in training, each size must be a positive multiple.
+  bool single_launch = false;  ///< the layer suits that kernel, and the device has it
+  /// What each group's size should be a multiple of. For a single launch in training it must be,
+  /// and no group may be empty.
   int64_t alignment = 1;
 };
 

@@ -42,6 +42,8 @@ LaunchOperand launch_operand(const Context& context, const Operand& operand, int
   return result;
 }
 
+}  // namespace
+
 int64_t group_alignment(const Recipe& recipe) {
   constexpr int64_t kNativeBlock = 128;
   return recipe.input && recipe.input->block.cols == kNativeBlock ? kNativeBlock : kPadding;
@@ -55,8 +57,6 @@ bool suits_single_launch(const Recipe& recipe, int64_t groups, int64_t in_featur
          groups <= kMostGroupsInALaunch && smaller(in_features, out_features) > 0 &&
          std::gcd(in_features, out_features) % kPadding == 0;
 }
-
-}  // namespace
 
 GroupPlan plan_groups(const Context& context, const Recipe& recipe, int64_t groups,
                       int64_t in_features, int64_t out_features, DType precision, bool training) {

@@ -17,7 +17,7 @@ void rotate_head(const RopeJob job, const T* x, const T* cos, const T* sin, T* _
     const auto pair = [&](const T* head) {
       return Pair{to_float(head[i]), to_float(head[i + half])};
     };
-    const Pair rotated = fused::rotate_pair(pair(x), pair(cos), pair(sin), job.backward);
+    const Pair rotated = fused::rotate_pair(job, pair(x), pair(cos), pair(sin));
     out[i] = from_float<T>(rotated.first);
     out[i + half] = from_float<T>(rotated.second);
   }

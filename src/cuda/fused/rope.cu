@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(kThreads)
     float second[kSpan];
 #pragma unroll
     for (int i = 0; i < kSpan; ++i) {
-      const Pair rotated = fused::rotate_pair(x[i], cos[i], sin[i], job.backward);
+      const Pair rotated = fused::rotate_pair(job, x[i], cos[i], sin[i]);
       first[i] = rotated.first;
       second[i] = rotated.second;
     }

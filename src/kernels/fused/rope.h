@@ -11,8 +11,9 @@ struct Pair {
   float second;
 };
 
-OTTAVA_INLINE Pair rotate_pair(Pair x, Pair cosine, Pair sine, bool backward) {
-  const Pair across = backward ? Pair{sine.second, -sine.first} : Pair{-sine.first, sine.second};
+OTTAVA_INLINE Pair rotate_pair(const RopeJob& job, Pair x, Pair cosine, Pair sine) {
+  const Pair across =
+      job.backward ? Pair{sine.second, -sine.first} : Pair{-sine.first, sine.second};
   return {x.first * cosine.first + x.second * across.first,
           x.second * cosine.second + x.first * across.second};
 }

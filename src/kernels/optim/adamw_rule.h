@@ -82,17 +82,19 @@ struct AdamWRule {
   [[nodiscard]] OTTAVA_INLINE bool is_measuring() const { return with.measure_pass; }
   [[nodiscard]] OTTAVA_INLINE float decay() const { return with.weight_decay; }
 
+  /// Locates the moments of a run, and starts to fetch its gradient.
   template <class Lanes>
-  OTTAVA_INLINE void prefetch(Extent extent) const {
+  [[nodiscard]] OTTAVA_INLINE MomentRun<S, Lanes> open(Extent extent) const {
+    const MomentRun<S, Lanes> stored(state.moments, {state.gradient.count, with.amsgrad}, extent);
     prefetch_dense<Lanes>(state.gradient.values, extent);
+    return stored;
   }
 
   /// Advances the moments of a run, and gives each element's step and its seed for rounding. The
   /// step comes from the moments before they are rounded, so that error shows only in later steps.
   template <class Lanes>
-  OTTAVA_INLINE void advance(Extent extent, Floats<Lanes>& steps, Seeds<Lanes>& seeds) const {
-    const MomentRun<S, Lanes> stored(state.moments, {state.gradient.count, with.amsgrad}, extent);
-
+  OTTAVA_INLINE void advance(const MomentRun<S, Lanes>& stored, Extent extent, Floats<Lanes>& steps,
+                             Seeds<Lanes>& seeds) const {
     Floats<Lanes> mean;
     Floats<Lanes> second;
     Floats<Lanes> gradients;

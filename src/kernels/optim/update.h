@@ -3,8 +3,8 @@
 //
 // A rule, such as AdamWRule, has:
 //   count()                         the tensor's number of elements
-//   prefetch(extent)                a hint that `advance` will follow
-//   advance(extent, steps, seeds)   moves its own state on, and gives each element's step and seed
+//   open(extent)                    locates its own state for a run, and prefetches the gradient
+//   advance(state, extent, ...)     moves that state on, and fills each element's step and seed
 //   decay()                         what a value is multiplied by before its step is subtracted
 //   largest_step(extent)            a bound on the steps, found without reading the gradient
 //   is_measuring()                  true in a measure pass, where `advance` changes no state
@@ -37,12 +37,12 @@ OTTAVA_INLINE void update_run(const Rule& rule, const Store& store, int64_t firs
   if constexpr (kSkipsMeasuring<Store>) {
     if (rule.is_measuring() && store.template can_skip<Lanes>(rule, extent)) return;
   }
-  rule.template prefetch<Lanes>(extent);
+  const auto rule_state = rule.template open<Lanes>(extent);
   store.template prefetch<Lanes>(extent);
 
   Floats<Lanes> steps;
   Seeds<Lanes> seeds;
-  rule.template advance<Lanes>(extent, steps, seeds);
+  rule.template advance<Lanes>(rule_state, extent, steps, seeds);
 
   Floats<Lanes> weights;
   store.template load<Lanes>(extent, weights);

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "harness/testing.h"
+#include "ottava/backend/optim.h"
 
 namespace ottava::harness {
 namespace {
