@@ -7,6 +7,7 @@
 #include "cuda/common/fp8.h"
 #include "cuda/common/tile.h"
 #include "harness/testing.h"
+#include "ottava/grouped.h"
 #include "ottava/matmul.h"
 #include "ottava/recipe.h"
 
@@ -121,6 +122,19 @@ TEST(CudaCapabilities, EachGpuRunsItsRecipesNatively) {
             (Names{"tensorwise", "delayed", "rowwise", "blockwise", "mxfp8", "mxfp8-32x32"}));
   EXPECT_EQ(native(Gpu::kAda), (Names{"tensorwise", "delayed"}));
   EXPECT_EQ(native(Gpu::kAmpere), Names{});
+}
+
+TEST(CudaCapabilities, FoldsAndSharesALaunchOnlyWhereTheModesAllowIt) {
+  for (const Gpu gpu : {Gpu::kHopper, Gpu::kAda, Gpu::kAmpere}) {
+    const TestContext context(DeviceType::kCuda, gpu);
+    const Recipe mx = parse_recipe("mxfp8");
+    const bool hopper = gpu == Gpu::kHopper;
+    EXPECT_EQ(to_string(resolve(context, mx)), to_string(hopper ? folded(mx) : mx));
+    const GroupPlan plan =
+        plan_groups(context, parse_recipe("rowwise"), 4, 32, 64, DType::kBF16, true);
+    EXPECT_EQ(plan.single_launch, hopper);
+    EXPECT_EQ(plan.alignment, hopper ? kPadding : 1);
+  }
 }
 
 }  // namespace
