@@ -25,10 +25,13 @@ std::tuple<bool, bool, bool> cast_traits(const std::string& cast) {
           fused::wants_amax(spec)};
 }
 
+// Without a weight's dither, which only says how the codes were chosen.
 std::optional<std::string> recipe_cast(const std::string& recipe, int64_t role) {
   require(role >= 0 && role < kRoleCount, "role must be 0, 1 or 2, not ", role);
-  const std::optional<CastSpec> spec = parse_recipe(recipe).cast_of(static_cast<Role>(role));
-  return spec ? std::optional(to_string(*spec)) : std::nullopt;
+  std::optional<CastSpec> spec = parse_recipe(recipe).cast_of(static_cast<Role>(role));
+  if (!spec) return std::nullopt;
+  spec->dither = {};
+  return to_string(*spec);
 }
 
 int64_t count_saved_amaxes(const std::string& recipe, bool weight_is_cast) {

@@ -96,7 +96,7 @@ void matmul_into(const Tensor& out, const Tensor& a, const OptionalTensor& a_sca
     return operand_of(context, data, scales, rows, a.size(1), spec, name);
   };
   GemmOptions options{.precision = float_dtype(precision, "precision")};
-  require(!role || (*role >= 0 && *role < 3), "product must be 0, 1 or 2, not ", role.value_or(0));
+  require(!role || (*role >= 0 && *role < 3), "gemm must be 0, 1 or 2, not ", role.value_or(0));
   options.epilogue.bias = optional_view(context, bias, "the bias");
   const Matrix result = float_view(context, out, "the result");
   const Operand right = operand(b_t, b_scales, b_cast, out.size(1), "the second operand");
@@ -115,7 +115,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(ottava, library) {
       "bool transposed, bool sum_rows, Tensor? basis, Tensor? basis_t) -> Tensor[]");
   library.def(
       "matmul_into(Tensor(a!) out, Tensor a, Tensor? a_scales, str a_cast, Tensor b_t, "
-      "Tensor? b_scales, str b_cast, Tensor? bias, ScalarType precision, int? product) -> ()");
+      "Tensor? b_scales, str b_cast, Tensor? bias, ScalarType precision, int? gemm) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(ottava, CompositeExplicitAutograd, library) {

@@ -220,7 +220,7 @@ def matmul_into(
     b_cast: str,
     bias: Tensor | None,
     precision: torch.dtype,
-    product: int | None,
+    gemm: int | None,
 ) -> None: ...
 def native_gemms(recipe: str, device: torch.device) -> int: ...
 def operand_bases(

@@ -45,8 +45,8 @@ def attach(
         optimizer: with `grads="fp16"`, DDP and FSDP2 then send gradients in fp16.
         group: the ranks that run these same layers; by default all. Delayed scaling takes the
             largest of their amaxes, in one all-reduce a step.
-        gather: "on-demand" makes FSDP2 gather the FP8 layout that each pass needs, where all
-            ranks are sure to need the same, and "all" both layouts at once.
+        gather: "on-demand" makes FSDP2 gather the FP8 orientation that each pass needs, where all
+            ranks are sure to need the same, and "all" both orientations at once.
         stages: this rank's pipeline. The gradient norm and the decision to skip cover it.
         summed: parameters whose gradient the step first sums over a group, such as an embedding
             that two stages hold.

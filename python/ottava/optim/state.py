@@ -3,9 +3,9 @@
 Ours is a dict of plain tensors:
 
     step      int64; the number of updates so far
-    moments   uint8; see include/ottava/optim/states.h
+    moments   uint8; see src/kernels/optim/states.h
     layout    int64; the version, the position of the format in STATES, amsgrad, and the shape
-    master    fp32; only for a small 16-bit parameter. See include/ottava/optim/mastered.h
+    master    fp32; only for a small 16-bit parameter. See src/kernels/optim/master_store.h
 
 torch's has `step`, `exp_avg`, `exp_avg_sq` and, with amsgrad, `max_exp_avg_sq`. Any other key is
 the user's.

@@ -17,7 +17,7 @@ from ottava.weights.store import OperandParts, Store, WeightSpec, is_captured, i
 
 
 class Packed(Store):
-    """See include/ottava/packed.h.
+    """See src/kernels/weights/packed_codec.h.
 
     Every rounding is stochastic, so that small changes count. Its noise is drawn from the values,
     and so is the same on every replica and after a resume.

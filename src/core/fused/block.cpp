@@ -47,12 +47,12 @@ struct Intermediate : Measured {
 };
 
 // X^T as wgrad takes it, from an X that backward has computed again.
-OwnedOperand wgrad_input(const Context& context, const Recipe& recipe, const Matrix& state,
+OwnedOperand wgrad_input(const Context& context, const LayerScope& layer,
                          const Intermediate& input) {
   const CastSource source = CastSource::measured(input.values, {}, input.amax_t());
-  OwnedOperand input_t = cast_operands(context, {recipe, state}, kInput, source,
-                                       {.transposed = saves_fp8_input(recipe)})
-                             .transposed;
+  OwnedOperand input_t =
+      cast_operands(context, layer, kInput, source, {.transposed = saves_fp8_input(layer.recipe)})
+          .transposed;
   if (!input_t.is_fp8) input_t.memory = input.storage.buffer;
   return input_t;
 }
@@ -67,7 +67,7 @@ OwnedOperand restore(const Context& context, const Recipe& recipe, const Matrix&
   const Intermediate input(context, saved.dtype, source.rows, source.cols, recipe.input,
                            whole ? kTransposed : kNeither);
   rms_norm(context, *saved.norm, source, input.values, input.amax);
-  return wgrad_input(context, recipe, state, input);
+  return wgrad_input(context, {recipe, state}, input);
 }
 
 bool has_wgrad(const LinearBackward& layer) { return static_cast<bool>(layer.wgrad); }
@@ -250,7 +250,7 @@ void gated_mlp_backward(const Context& context, const Recipe& recipe, Activation
     const OwnedOperand grad_output_t = run_dgrad(context, recipe, down);
     if (job.gate && (upstream || job.recompute)) context.run(job);
     if (job.recompute) {
-      const OwnedOperand hidden_t = wgrad_input(context, recipe, down.state, hidden);
+      const OwnedOperand hidden_t = wgrad_input(context, {recipe, down.state, down.index}, hidden);
       down.wgrad.operand = hidden_t;
       run_wgrad(context, down, grad_output_t);
     }

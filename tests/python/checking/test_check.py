@@ -297,3 +297,11 @@ def test_misuse_is_named():
         pass
     with pytest.warns(UserWarning, match="saw no FP8 product"), check(model):
         model(torch.randn(0, 40))
+
+
+def test_a_recomputed_input_is_reported_under_its_own_layer(device):
+    mlp = ottava.fused.GatedMLP(32, 48, device=device, recipe="rowwise")
+    with check(mlp) as checked:
+        mlp(torch.randn(8, 32, device=device)).sum().backward()
+    casts = {row.layer: row.casts for row in checked.report().operands if row.operand == "input"}
+    assert casts == {"gate_proj": 2, "down_proj": 2}

@@ -2,6 +2,7 @@ import html
 import os
 import re
 import shlex
+import sys
 from functools import partial
 from itertools import accumulate, chain, repeat
 from pathlib import Path
@@ -95,3 +96,8 @@ def test_the_twin_does_not_pay_for_the_process_warming_up(train, monkeypatch):
     page = Path("compare-1.html").read_text("utf-8")
     assert row(page, "Speed") == ["64", "64", "+0%"]
     assert "not its speed" in page
+
+
+def test_without_matplotlib_it_is_refused_before_training(tiny_flags, refusal, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert "ottava[plot]" in refusal("train", *tiny_flags, "--compare")

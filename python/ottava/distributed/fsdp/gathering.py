@@ -1,6 +1,6 @@
 """FSDP2 gathers cached weights in FP8.
 
-Each pass gathers the layouts that its unit may need. If a recomputation turns out to need the other
+Each pass gathers the orientations that its unit may need. If a recomputation turns out to need the other
 one, the whole unit fetches that at once, and from then on it travels with the prefetch. So do a
 weight's exact values once code has read them. Such a fetch starts only if every rank asks for it.
 """
@@ -54,8 +54,8 @@ _LONE_READ = (
     "did not read it at this point. Read it on every rank, in the same order, or convert with "
     'weights="plain"'
 )
-_LONE_LAYOUT = (
-    "this pass needs a weight's other FP8 layout, and the other ranks did not ask for it at this "
+_LONE_ORIENTATION = (
+    "this pass needs a weight's other FP8 orientation, and the other ranks did not ask for it at this "
     'point. If ranks recompute different layers, call ottava.distributed.attach with gather="all"'
 )
 
@@ -137,8 +137,8 @@ class _Unsharded:
             gather.history.exact_in.add(gather.in_backward)
             self.fetch([None])
         elif payload not in self._matrices:
-            if not gather.unit.gathered[0].gather.ranks.all_ask("layouts"):
-                raise RuntimeError(_LONE_LAYOUT)
+            if not gather.unit.gathered[0].gather.ranks.all_ask("orientations"):
+                raise RuntimeError(_LONE_ORIENTATION)
             # In one order, whichever of the unit's layers a rank runs first.
             gather.unit.wants_both.add(gather.in_backward)
             for weight in gather.unit.gathered:

@@ -1,4 +1,4 @@
-"""Which layouts each of FSDP2's gathers must bring."""
+"""Which orientations each of FSDP2's gathers must bring."""
 
 import weakref
 from collections.abc import Iterator
@@ -15,8 +15,8 @@ class Unit(ParameterGroup):
     """One of FSDP2's parameter groups, and what its earlier passes have needed.
 
     Attributes:
-        gathers_all: whether `attach` asked for both layouts in every gather.
-        wants_both: the passes (True for backward) that have been seen to need both layouts.
+        gathers_all: whether `attach` asked for both orientations in every gather.
+        wants_both: the passes (True for backward) that have been seen to need both orientations.
         gathered: what has been gathered of each of its weights, in FSDP2's order.
     """
 
@@ -31,9 +31,9 @@ class Unit(ParameterGroup):
         return self.gathers_all or not self.reshards_after_forward
 
     def needs_both(self, in_backward: bool, is_frozen: bool) -> bool:
-        """Whether the gather that starts now must bring both layouts of a weight.
+        """Whether the gather that starts now must bring both orientations of a weight.
 
-        A layout may be left to be fetched later only if every rank would then ask for it. FSDP2
+        An orientation may be left to be fetched later only if every rank would then ask for it. FSDP2
         makes all ranks run a layer only when it reduces that layer's gradient in each pass.
         """
         if self.always_needs_both or in_backward in self.wants_both:

@@ -171,7 +171,7 @@ class _TransposedGather:
 
     def __init__(self, plan: Plan, local: Operand, direct: Gather | None = None) -> None:
         self._plan, self._local = plan, local
-        # One scale, or none, serves either layout, and then the rows that travel are tokens.
+        # One scale, or none, serves either orientation, and then the rows that travel are tokens.
         self._by_token = local.block == WHOLE
         if not self._by_token:
             self._gather = Gather(local, plan.group, same_scales=local.block[1] == -1)
