@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import Variable, forward_ad
+from torch.autograd import Function, Variable, forward_ad
 
 Pack = Callable[[Tensor], Any]
 Unpack = Callable[[Any], Tensor]
@@ -21,6 +21,16 @@ def needs_autograd() -> bool:
     if torch._C._are_functorch_transforms_active():
         raise RuntimeError("torch.func cannot transform an FP8 layer; exclude it")
     return True
+
+
+def apply(function: Any, *arguments: Any) -> Any:
+    """`function.apply`, once `needs_autograd` has said yes.
+
+    Eager code skips the part of it that serves torch.func, and is slow.
+    """
+    if torch.compiler.is_compiling():
+        return function.apply(*arguments)
+    return super(Function, function).apply(*arguments)  # type: ignore[misc]
 
 
 def wants_derivative(tensor: Tensor) -> bool:

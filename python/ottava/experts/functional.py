@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ottava._ops import ops
-from ottava._torch.autograd import needs_autograd
+from ottava._torch.autograd import apply, needs_autograd
 from ottava._torch.compiler import is_exporting
 from ottava.nn.autograd import dtype_if_trained, output_dtype, restore, save
 from ottava.nn.foreign import describe, is_foreign
@@ -64,7 +64,7 @@ def _grouped_linear(
     if not needs_autograd():
         return _forward(*tensors, _Call(text, False, *how))[0]
     call = _Call(text, recipe.saves_fp8_input and weight.requires_grad, *how)
-    output: Tensor = _GroupedFunction.apply(*tensors, call)  # type: ignore[no-untyped-call]
+    output: Tensor = apply(_GroupedFunction, *tensors, call)
     return output
 
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ottava._ops.layout import FLOAT_DTYPES
 from ottava._torch.compiler import is_exporting
+from ottava._torch.dtensor import is_dtensor_type
 from ottava._torch.modules import forward_hooks, has_global_hooks, has_other_hooks, own_parameters
 from ottava.fused.functional import Norm
 from ottava.fused.registry import Activation, RMSNorm, meaning_of, read_only_hooks
@@ -35,7 +36,7 @@ def is_local(tensor: Tensor) -> bool:
 
 def are_local(input: Tensor, layers: Sequence[Any]) -> bool:
     """Whether nothing is sharded right now; FSDP2 has gathered its weights by the time they run."""
-    return is_local(input) and not any(hasattr(layer.weight, "device_mesh") for layer in layers)
+    return is_local(input) and not any(is_dtensor_type(type(layer.weight)) for layer in layers)
 
 
 def layers_obstacle(layers: Sequence[Any]) -> str | None:

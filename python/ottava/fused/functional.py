@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ottava._ops import ops
-from ottava._torch.autograd import needs_autograd
+from ottava._torch.autograd import apply, needs_autograd
 from ottava.nn.autograd import dtype_if_trained, output_dtype, refuse_double_backward, restore, save
 from ottava.nn.linear import Linear
 from ottava.recipe import resolved_text
@@ -63,8 +63,10 @@ class _NormFunction(torch.autograd.Function):
 def normalize(input: Tensor, norm: Norm, layer: Linear | None = None) -> Normalized:
     """Applies a norm, and takes the amaxes with which `layer` casts the result."""
     recipe = None if layer is None else resolved_text(layer.recipe.text, input.device)
-    run = _NormFunction.apply if needs_autograd() else ops.rms_norm_forward
-    output, amax = run(input, norm.weight, norm.epsilon, norm.offset, norm.dtype, recipe)
+    arguments = input, norm.weight, norm.epsilon, norm.offset, norm.dtype, recipe
+    output, amax = (
+        apply(_NormFunction, *arguments) if needs_autograd() else ops.rms_norm_forward(*arguments)
+    )
     return Normalized(output, amax, input, norm)
 
 
@@ -83,8 +85,10 @@ class _GateFunction(torch.autograd.Function):
 
 def gate(projected: Tensor, activation: str) -> Tensor:
     """activation(first half) * second half, along the last axis. Saves only its input."""
-    run = _GateFunction.apply if needs_autograd() else ops.gate_forward
-    hidden: Tensor = run(projected, activation)
+    arguments = projected, activation
+    hidden: Tensor = (
+        apply(_GateFunction, *arguments) if needs_autograd() else ops.gate_forward(*arguments)
+    )
     return hidden
 
 
@@ -209,7 +213,7 @@ def run_layers(
         sharing = layers[:-1] if activation else layers
         is_trained = any(layer.weight.requires_grad for layer in sharing)
         call = _Call(text, activation, count, recipe.saves_fp8_input and is_trained)
-    results: tuple[Tensor, ...] = _LayersFunction.apply(  # type: ignore[no-untyped-call]
-        x, call, amax, norm_input, norm_weight, *tensors
+    results: tuple[Tensor, ...] = apply(
+        _LayersFunction, x, call, amax, norm_input, norm_weight, *tensors
     )
     return results

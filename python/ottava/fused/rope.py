@@ -7,15 +7,15 @@ from torch.autograd import Function
 
 from ottava._ops import ops
 from ottava._ops.layout import FLOAT_DTYPES
-from ottava._torch.autograd import needs_autograd
+from ottava._torch.autograd import apply, needs_autograd
 from ottava.fused.conditions import is_local
 from ottava.nn.autograd import refuse_double_backward
 
 
 def rope(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Rotates the two halves of each head, as Llama does, for arguments that `fits` takes."""
-    run = _RopeFunction.apply if needs_autograd() else _rotate
-    rotated: Tensor = run(heads, cos, sin)
+    arguments = heads, cos, sin
+    rotated: Tensor = apply(_RopeFunction, *arguments) if needs_autograd() else _rotate(*arguments)
     return rotated
 
 

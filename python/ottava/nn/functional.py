@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ottava._ops import ops
 from ottava._ops.fake import require_tensors
-from ottava._torch.autograd import needs_autograd
+from ottava._torch.autograd import apply, needs_autograd
 from ottava._torch.compiler import is_exporting
 from ottava.nn.autograd import dtype_if_trained, output_dtype, restore, save
 from ottava.nn.checks import require_tensor
@@ -61,7 +61,7 @@ def _linear(
     if not needs_autograd():
         return _forward(input, weight, bias, state, text, transposed, False)[0]
     in_fp8 = recipe.saves_fp8_input and weight.requires_grad
-    output: Tensor = _LinearFunction.apply(input, weight, bias, state, text, transposed, in_fp8)  # type: ignore[no-untyped-call]
+    output: Tensor = apply(_LinearFunction, input, weight, bias, state, text, transposed, in_fp8)
     return output
 
 

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ottava import _hooks
-from ottava.nn.checks import require_tensor
+from ottava._torch.dtensor import is_dtensor_type
 from ottava.nn.foreign import is_foreign
 from ottava.nn.functional import linear
 from ottava.nn.layer import Float8Layer
@@ -32,8 +32,7 @@ class Linear(Float8Layer, nn.Linear):
         weight = self.weight
         if is_foreign(weight):
             return F.linear(input, weight, self.bias)
-        if hasattr(weight, "device_mesh"):
-            require_tensor(input)  # torch.fx's proxies have every attribute
+        if is_dtensor_type(type(weight)):
             return _hooks.call("parallel_linear", self, input)  # type: ignore[no-any-return]
         state = None if self.scale_state is None else self.state_on(input.device)
         return linear(input, weight, self.bias, self.running_recipe, state)

@@ -6,9 +6,9 @@ take longer than the update of a small tensor. Between steps nothing here holds 
 user drops is freed at once.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import repeat
-from operator import attrgetter, itemgetter
+from operator import attrgetter, eq, itemgetter
 from typing import Any
 
 from torch import Tensor
@@ -37,10 +37,13 @@ class ParameterLists:
         self._gradients, self._gradient_types = _local_parts([p.grad for p in self.parameters])
 
     def outline(self) -> tuple[Any, ...]:
-        """All that sorting reads here."""
+        """All that sorting reads here, apart from `geometries`."""
         groups = [(id(group), len(each), storage_options(group)) for group, each in self.groups]
-        parameters = list(map(id, self.parameters)), list(map(geometry, self._locals))
-        return groups, parameters, self._types, self._gradient_types
+        return groups, list(map(id, self.parameters)), self._types, self._gradient_types
+
+    def geometries(self) -> Iterator[object]:
+        """One at a time, since a list of this many tuples would set off the garbage collector."""
+        return map(geometry, self._locals)
 
     def without_gradient(self) -> list[int]:
         return [i for i, gradient in enumerate(self._gradients) if gradient is None]
@@ -86,6 +89,7 @@ class BatchPlan:
         self._members = lists.sort(info_of)
         self._groups = [group for group, _ in lists.groups]  # so that their ids stay theirs
         self._outline = lists.outline(), _outline(states)
+        self._geometries = list(lists.geometries())
         self.idle = lists.without_gradient()
         # Looking states up by parameter would hash tensors, which runs Python code.
         places = {id(parameter): place for place, parameter in enumerate(states)}
@@ -94,7 +98,8 @@ class BatchPlan:
         ]
 
     def holds_for(self, lists: ParameterLists, states: Mapping[Tensor, Any]) -> bool:
-        return (lists.outline(), _outline(states)) == self._outline
+        is_same = (lists.outline(), _outline(states)) == self._outline
+        return is_same and all(map(eq, lists.geometries(), self._geometries))
 
     def batches(self, lists: ParameterLists, states: Mapping[Tensor, Any]) -> list[Batch]:
         held = list(states.values())

@@ -5,25 +5,23 @@ unrounded values, which `nn.init.trunc_normal_` needs to survive its erfinv_. On
 was written last has such values, and only until a packed weight is used in any other way.
 """
 
-from weakref import WeakKeyDictionary
+import weakref
 
 from torch import Tensor
 
 from ottava.weights.store import Store
 
-_unrounded: WeakKeyDictionary[Store, Tensor] = WeakKeyDictionary()
+# At most one entry. Each forward pass looks here, and a WeakKeyDictionary would be slower to ask.
+_unrounded: dict[weakref.ref[Store], Tensor] = {}
+
+end = _unrounded.clear
 
 
 def extend(store: Store, values: Tensor) -> None:
-    _unrounded.clear()
-    _unrounded[store] = values
+    end()
+    _unrounded[weakref.ref(store, lambda _: end())] = values
 
 
 def take(store: Store) -> Tensor | None:
     """The values of the last write, if that was to this store."""
-    return _unrounded.pop(store, None)
-
-
-def end() -> None:
-    if _unrounded:  # each forward pass comes here, and clearing nothing takes longer
-        _unrounded.clear()
+    return _unrounded.pop(weakref.ref(store), None)

@@ -195,7 +195,7 @@ class Packed(Store):
         return type(self)(spec, codes, codes.new_zeros(self.remainder.shape))
 
     def _arguments(self) -> tuple[Tensor, Tensor, int, int, str]:
-        return self.codes, self.remainder, *self.spec.sides(False), self.spec.text
+        return self.codes, self.remainder, *self.spec.sides, self.spec.text
 
 
 def expose(stores: Sequence[Packed]) -> None:

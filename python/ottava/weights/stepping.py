@@ -44,7 +44,7 @@ def _step_packed(weights: list[Any], arguments: UpdateArguments) -> None:
     ops.adamw_update_packed(
         [store.codes for store in stores],
         [store.remainder for store in stores],
-        [side for store in stores for side in store.spec.sides(False)],
+        [side for store in stores for side in store.spec.sides],
         " ".join([store.spec.text for store in stores]),
         *arguments,
     )

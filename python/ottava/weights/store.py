@@ -55,16 +55,16 @@ class WeightSpec:
         """The cast with its dither, as operators take it."""
         return self.dither.added_to(self.cast)
 
-    @property
+    @cached_property
     def numel(self) -> int:
         return math.prod(self.shape)
 
-    def sides(self, transposed: bool) -> tuple[int, int]:
-        rows, cols = matrix_shape(self.shape)
-        return (cols, rows) if transposed else (rows, cols)
+    @cached_property
+    def sides(self) -> tuple[int, int]:
+        return matrix_shape(self.shape)
 
     def operand_bytes(self, transposed: bool) -> int:
-        return operand_bytes(*self.sides(transposed), self.cast)
+        return operand_bytes(*(self.sides[::-1] if transposed else self.sides), self.cast)
 
 
 class Store(ABC):

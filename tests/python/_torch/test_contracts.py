@@ -122,6 +122,16 @@ def test_what_autograd_is_doing():
     assert not autograd.is_in_backward()
 
 
+def test_applying_a_function_without_its_python_wrapper():
+    class Tripled(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x, factor: factor * x)
+        backward = staticmethod(lambda ctx, gradient: (7 * gradient, None))
+
+    x = torch.ones((), requires_grad=True)
+    y = autograd.apply(Tripled, x, 3)
+    assert (y, *torch.autograd.grad(y, x)) == (3, 7)
+
+
 def test_saved_tensor_hooks_can_be_replaced():
     x, hooks = torch.ones(1, requires_grad=True), (torch.Tensor.detach, torch.Tensor.clone)
     with torch.autograd.graph.saved_tensors_hooks(*hooks):

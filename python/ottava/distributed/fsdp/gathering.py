@@ -1,8 +1,8 @@
 """FSDP2 gathers cached weights in FP8.
 
-Each pass gathers the orientations that its unit may need. If a recomputation turns out to need the other
-one, the whole unit fetches that at once, and from then on it travels with the prefetch. So do a
-weight's exact values once code has read them. Such a fetch starts only if every rank asks for it.
+Each pass gathers the orientations that its unit may need. If a recomputation turns out to need the
+other one, the whole unit fetches that at once, and from then on it travels with the prefetch. So do
+a weight's exact values once code has read them. Such a fetch starts only if every rank asks for it.
 """
 
 import weakref
@@ -55,8 +55,9 @@ _LONE_READ = (
     'weights="plain"'
 )
 _LONE_ORIENTATION = (
-    "this pass needs a weight's other FP8 orientation, and the other ranks did not ask for it at this "
-    'point. If ranks recompute different layers, call ottava.distributed.attach with gather="all"'
+    "this pass needs a weight's other FP8 orientation, and the other ranks did not ask for it at "
+    "this point. If ranks recompute different layers, call ottava.distributed.attach with "
+    'gather="all"'
 )
 
 

@@ -33,8 +33,8 @@ class Unit(ParameterGroup):
     def needs_both(self, in_backward: bool, is_frozen: bool) -> bool:
         """Whether the gather that starts now must bring both orientations of a weight.
 
-        An orientation may be left to be fetched later only if every rank would then ask for it. FSDP2
-        makes all ranks run a layer only when it reduces that layer's gradient in each pass.
+        One may be left to be fetched later only if every rank would then ask for it. FSDP2 makes
+        all ranks run a layer only when it reduces that layer's gradient in each pass.
         """
         if self.always_needs_both or in_backward in self.wants_both:
             return True
