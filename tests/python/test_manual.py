@@ -1,4 +1,4 @@
-"""Each page's Python samples run in order, apart from those marked title="not run"."""
+"""Each page's Python samples run in order, and its links lead to a file and a heading."""
 
 import ast
 import inspect
@@ -10,10 +10,20 @@ import torch
 
 import ottava
 
-ROOT = Path(__file__).parents[2]
-PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/*.md")])
-SAMPLE = re.compile(r"^```python([^\n]*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-LINK = re.compile(r"\]\((?!\w+:)([^)#\s]+)")
+ROOT = Path(__file__).resolve().parents[2]
+PAGES = sorted([ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/*.md")])
+SAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+FENCED = re.compile(r"^```.*?^```", re.MULTILINE | re.DOTALL)
+LINK = re.compile(r"\]\((?!\w+:)([^)\s]+)\)")
+
+# What torchrun gives a single process. Port 0 takes any free one.
+ONE_RANK = {
+    "RANK": "0",
+    "LOCAL_RANK": "0",
+    "WORLD_SIZE": "1",
+    "MASTER_ADDR": "127.0.0.1",
+    "MASTER_PORT": "0",
+}
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -22,21 +32,49 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_samples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text = page.read_text(encoding="utf-8")
+    if "dist.init_process_group()" in text:
+        for name, value in ONE_RANK.items():
+            monkeypatch.setenv(name, value)
     namespace = {"__name__": "__main__"}
     try:
         for sample in SAMPLE.finditer(text):
-            if "not run" not in sample[1]:
-                lines_above = "\n" * text.count("\n", 0, sample.start(2))
-                exec(compile(lines_above + sample[2], page, "exec"), namespace)
+            lines_above = "\n" * text.count("\n", 0, sample.start(1))
+            exec(compile(lines_above + sample[1], page, "exec"), namespace)
     finally:
         if torch.distributed.is_initialized():
             torch.distributed.destroy_process_group()
 
 
+def prose_of(page):
+    return FENCED.sub("", page.read_text(encoding="utf-8"))
+
+
+def links_of(page):
+    """Each relative link's file and anchor, which may be empty."""
+    links = LINK.findall(re.sub(r"`[^`]*`", "", prose_of(page)))
+    parts = (link.partition("#") for link in links)
+    return [((page.parent / path).resolve() if path else page, name) for path, _, name in parts]
+
+
+def anchors_of(page):
+    """As GitHub makes them of the headings."""
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @each_page
 def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
-    assert [link for link in LINK.findall(prose) if not (page.parent / link).exists()] == []
+    broken = [
+        (file, anchor)
+        for file, anchor in links_of(page)
+        if not file.exists() or (anchor and anchor not in anchors_of(file))
+    ]
+    assert broken == []
+
+
+def test_the_readme_links_to_every_page():
+    readme = ROOT / "README.md"
+    assert set(PAGES) - {file for file, _ in links_of(readme)} == {readme}
 
 
 @pytest.mark.parametrize("name", ["", "optim", "fused", "experts", "distributed", "checking"])
