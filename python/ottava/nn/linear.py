@@ -34,7 +34,10 @@ class Linear(Float8Layer, nn.Linear):
             return F.linear(input, weight, self.bias)
         if is_dtensor_type(type(weight)):
             return _hooks.call("parallel_linear", self, input)  # type: ignore[no-any-return]
-        state = None if self.scale_state is None else self.state_on(input.device)
+        state = None
+        if self.scale_state is not None:
+            require_tensor(input)  # torch.fx's proxies have every attribute
+            state = self.state_on(input.device)
         return linear(input, weight, self.bias, self.running_recipe, state)
 
     def extra_repr(self) -> str:

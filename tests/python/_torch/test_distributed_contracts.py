@@ -11,6 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Shard, distribute_tensor, parallel
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from distributed.ranks import on_ranks
 from distributed.support import mesh_of
@@ -33,13 +34,16 @@ def test_local_parts(device):
 
 @on_ranks(2)
 def test_process_groups(device):
+    class Awaiting(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            assert dispatch.written_tensors(func, args, {})[0] is x
+            return dispatch.awaited(func(*args, **kwargs or {}))
+
     group, x = dist.group.WORLD, torch.ones(1, device=device)
     backend = process_groups.Backend(group, device)
     count = backend.operation_count()
-    result = torch.ops.c10d.allreduce_(
-        [x], group.boxed(), dist.ReduceOp(dist.ReduceOp.SUM).boxed(), None, True
-    )
-    dispatch.awaited(result)
+    with Awaiting():
+        dist.all_reduce(x, async_op=True)
     assert (x.item(), backend.operation_count()) == (2, count + 1)
     assert backend.timeout_seconds() > 1
     assert process_groups.reachable(torch.ones(1), group).device.type in ("cpu", device.type)
