@@ -30,7 +30,7 @@ def apply(function: Any, *arguments: Any) -> Any:
     """
     if torch.compiler.is_compiling():
         return function.apply(*arguments)
-    return super(Function, function).apply(*arguments)  # type: ignore[misc]
+    return super(Function, function).apply(*arguments)
 
 
 def wants_derivative(tensor: Tensor) -> bool:

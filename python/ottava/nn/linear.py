@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 from ottava import _hooks
 from ottava._torch.dtensor import is_dtensor_type
+from ottava.nn.checks import require_tensor
 from ottava.nn.foreign import is_foreign
 from ottava.nn.functional import linear
 from ottava.nn.layer import Float8Layer
