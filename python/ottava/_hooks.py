@@ -14,8 +14,8 @@ from typing import Any
 from ottava._torch.compiler import constant_when_compiled
 from ottava._torch.patches import after_import
 
-providers: dict[str, str] = {}  # by hook, as "module:function"
-adapters: dict[str, str] = {}  # the same, by the module of another library that it is called with
+providers: dict[str, str] = {}  # each hook's "module:function"
+adapters: dict[str, str] = {}  # for another library's module, the "module:function" to wrap it
 _loaded: dict[str, tuple[ModuleType, str]] = {}
 
 
@@ -36,7 +36,7 @@ def _load(hook: str) -> bool:
 
 @cache
 def start_adapters() -> None:
-    """Called for each new FP8 layer. Until the first, other libraries stay as they are."""
+    """Starts to wrap other libraries. Each new FP8 layer calls this, and only the first counts."""
     for name, adapter in adapters.items():
         after_import(name, lambda module, adapter=adapter: resolve_name(adapter)(module))  # type: ignore[misc]
 

@@ -20,7 +20,7 @@ MEASURED_RULES = "amax", "pow2", "pow2-floor"  # a scale follows its own block's
 
 
 def _checked(operator: Callable[[str], str], text: str) -> str:
-    """Later versions of torch turn an operator's ValueError into a RuntimeError."""
+    """Restores an operator's ValueError, which later versions of torch make a RuntimeError."""
     try:
         return operator(text)
     except RuntimeError as error:
@@ -45,9 +45,9 @@ def as_block(block: object) -> Block:
     return rows, cols
 
 
-def cast_text(format: str, block: Block, scale: str | float) -> str:
-    """The form in which operators take a cast."""
-    return f"{format}/{block[0]}x{block[1]}/{scale}"
+def cast_text(format_name: str, block: Block, scale: str | float) -> str:
+    """A cast as the text that operators take."""
+    return f"{format_name}/{block[0]}x{block[1]}/{scale}"
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Cast:
     Args:
         format: "e4m3", "e5m2" or "hif8".
         block: None for one scale, or the (rows, columns) that share one, where columns run along
-            the axis that a product sums over and -1 is a whole axis.
+            the axis that a GEMM sums over and -1 is a whole axis.
         scale: "amax", "pow2", "pow2-floor", "delayed", or a static number.
     """
 
@@ -77,9 +77,9 @@ class Cast:
     @cache
     def parse(text: str) -> "Cast":
         """The cast whose `text` this is. A weight's dither is no part of it."""
-        format, block, scale = _checked(ops.check_cast, "/".join(text.split("/")[:3])).split("/")
+        name, block, scale = _checked(ops.check_cast, "/".join(text.split("/")[:3])).split("/")
         rows, cols = block.split("x")
-        return Cast(format, (int(rows), int(cols)), float(scale) if scale[0].isdigit() else scale)
+        return Cast(name, (int(rows), int(cols)), float(scale) if scale[0].isdigit() else scale)
 
 
 @dataclass(frozen=True)
@@ -150,7 +150,7 @@ class Recipe:
             int(options.get("margin", Recipe.margin)),
             "exact" in options,
         )
-        vars(recipe)["text"] = text  # which alone holds the weight's dither
+        vars(recipe)["text"] = text  # no other field holds the weight's dither
         return recipe
 
     def replace(self, **changes: Any) -> "Recipe":
@@ -173,7 +173,6 @@ class Recipe:
 
 
 def as_recipe(recipe: str | Recipe) -> Recipe:
-    """A recipe argument as a Recipe."""
     if isinstance(recipe, str):
         return Recipe.named(recipe)
     if not isinstance(recipe, Recipe):

@@ -45,7 +45,7 @@ class Float8Tensor:
         if scales.shape != grid and not scales.numel() == math.prod(grid) == 1:
             raise ValueError(f"these blocks need scales of shape {grid}, not {tuple(scales.shape)}")
         self.scales = scales.reshape(grid)
-        self._rule = "given"  # powers of two allow a faster product
+        self._rule = "given"  # powers of two allow a faster GEMM
         self._transposed: tuple[Tensor, Tensor, Block] | None = None
 
     @property
@@ -70,7 +70,7 @@ class Float8Tensor:
 
     @property
     def nbytes(self) -> int:
-        """Of codes and scales, in every layout held."""
+        """The bytes of the codes and scales, in every orientation that is held."""
         other = self._transposed[:2] if self._transposed else ()
         return sum(part.nbytes for part in (self.codes, self.scales, *other))
 
@@ -97,7 +97,7 @@ class Float8Tensor:
         return moved
 
     def t(self) -> "Float8Tensor":
-        """The transpose of a matrix, without a copy: the other layout if it is held."""
+        """The transpose of a matrix, without a copy: the other orientation if it is held."""
         if self.ndim != 2:
             raise ValueError(f"t() needs a matrix, not a tensor of shape {tuple(self.shape)}")
         if self._transposed is None:
@@ -179,7 +179,7 @@ torch.serialization.add_safe_globals([Float8Tensor])
 
 
 def sibling(like: Float8Tensor, codes: Tensor, scales: Tensor, block: Block) -> Float8Tensor:
-    """Other codes and scales, of the same format and from the same scale rule."""
+    """Wraps other codes and scales that have the format and the scale rule of `like`."""
     other = Float8Tensor(codes, scales, like.format, block)
     other._rule = like._rule
     return other

@@ -46,7 +46,7 @@ def register_fake(name: str, on_host: Collection[str] = ()) -> Callable[[Shapes]
 
 
 def register_without_result(*names: str) -> None:
-    """For operators that only write to their arguments."""
+    """Registers operators that only write to their arguments."""
 
     def no_result(*tensors: object) -> None:
         return None
@@ -56,7 +56,7 @@ def register_without_result(*names: str) -> None:
 
 
 def require_tensors(**arguments: Tensor | None) -> None:
-    """For an operator written in Python, to which torch passes None where a Tensor is declared."""
+    """Refuses None, which torch passes to a Python operator even where a Tensor is declared."""
     for name, value in arguments.items():
         if value is None:
             raise TypeError(f"{name} must be a tensor, not None")

@@ -45,7 +45,7 @@ def rules_of(cast: str) -> CastRules:
 
 @cache
 def cast_of(recipe: str, role: int) -> str | None:
-    """None for an operand that the recipe leaves in high precision."""
+    """The cast that a recipe gives an operand, or None if that stays in high precision."""
     with outside_modes():
         return ops.recipe_cast(recipe, role)
 
@@ -57,7 +57,7 @@ def saved_amax_count(recipe: str, weight_is_cast: bool) -> int:
 
 
 class HistoryLayout(NamedTuple):
-    """Of one weight's scale state under delayed scaling; see include/ottava/history.h."""
+    """The shape of one weight's scale state for delayed scaling; see include/ottava/history.h."""
 
     rows: int
     cols: int

@@ -8,13 +8,11 @@ from torch import Tensor
 
 from ottava._ops import ops
 from ottava._ops.fake import register_fake, register_without_result
-from ottava._ops.layout import (
-    STEP_STATUS_FLOATS,
-)
+from ottava._ops.layout import STEP_STATUS_FLOATS
 
 
 class UpdateArguments(NamedTuple):
-    """What each update operator takes after its parameters. The lists have an entry for each."""
+    """What update operators take after the parameters. Tensor lists have one entry for each."""
 
     gradients: Sequence[Tensor]
     scales: Sequence[Tensor]  # empty unless the gradients are scaled fp16

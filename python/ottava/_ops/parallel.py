@@ -41,15 +41,15 @@ def _(
 ) -> list[Tensor]:
     cast = _fp8_cast(recipe, role)
 
-    def layout(wanted: bool, rows: int, cols: int) -> tuple[Tensor, ...]:
+    def orientation(wanted: bool, rows: int, cols: int) -> tuple[Tensor, ...]:
         if wanted:
             return empty_quantized(input, rows, cols, cast)
         return (input.new_empty((0, cols), dtype=torch.uint8),) * 2
 
     rows, cols = matrix_shape(input.shape)
     return [
-        *layout(direct, rows, cols),
-        *layout(transposed, cols, rows),
+        *orientation(direct, rows, cols),
+        *orientation(transposed, cols, rows),
         input.new_empty(int(rules_of(cast).is_delayed), dtype=torch.float32),
         input.new_empty(cols if sum_rows else 0, dtype=torch.float32),
     ]

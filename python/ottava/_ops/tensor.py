@@ -17,13 +17,13 @@ def _(
     basis: Tensor | None,
     basis_t: Tensor | None,
 ) -> tuple[Tensor, ...]:
-    def layout(wanted: bool, rows: int, cols: int) -> tuple[Tensor, Tensor]:
+    def orientation(wanted: bool, rows: int, cols: int) -> tuple[Tensor, Tensor]:
         if wanted:
             return empty_quantized(input, rows, cols, cast)
         return input.new_empty(0, dtype=torch.uint8), input.new_empty(0, dtype=torch.float32)
 
     rows, cols = matrix_shape(input.shape)
-    return *layout(direct, rows, cols), *layout(transposed, cols, rows)
+    return *orientation(direct, rows, cols), *orientation(transposed, cols, rows)
 
 
 @register_fake("ottava::dequantize")

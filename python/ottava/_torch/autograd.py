@@ -24,10 +24,7 @@ def needs_autograd() -> bool:
 
 
 def apply(function: Any, *arguments: Any) -> Any:
-    """`function.apply`, once `needs_autograd` has said yes.
-
-    Eager code skips the part of it that serves torch.func, and is slow.
-    """
+    """`function.apply` without its slow support for torch.func, which `needs_autograd` refuses."""
     if torch.compiler.is_compiling():
         return function.apply(*arguments)
     return super(Function, function).apply(*arguments)
@@ -55,6 +52,6 @@ def saved_tensor_hooks() -> tuple[Pack, Unpack] | None:
 
 
 def replace_saved_tensor_hooks(pack: Pack, unpack: Unpack) -> None:
-    """The context that set the innermost hooks will remove these in their place."""
+    """Replaces the innermost hooks. The context that set those will remove these instead."""
     torch._C._autograd._pop_saved_tensors_default_hooks()
     torch._C._autograd._push_saved_tensors_default_hooks(pack, unpack)

@@ -27,5 +27,5 @@ def never_compiled(function: Function) -> Function:
 
 @constant_when_compiled
 def is_exporting() -> bool:
-    """Asked outside the trace, because inside it torch.compile also answers yes."""
+    """Whether torch.export is tracing. Asked inside a trace, torch.compile would also say yes."""
     return torch.compiler.is_exporting()

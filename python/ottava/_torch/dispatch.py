@@ -15,7 +15,7 @@ __all__ = ["OpOverload", "register_pytree_node", "tree_leaves", "tree_map_only"]
 
 aten: Any = torch.ops.aten
 
-# The private operators that ordinary calls reach the dispatcher as.
+# Some public calls reach the dispatcher as these private operators.
 TO_COPY = aten._to_copy
 PIN_MEMORY = aten._pin_memory
 UNSCALE = aten._amp_foreach_non_finite_check_and_unscale_.default

@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 def is_dtensor_type(kind: type) -> bool:
-    """Told without importing DTensor, which takes long."""
+    """Recognises DTensor without importing it, which takes long."""
     return hasattr(kind, "_local_tensor")
 
 

@@ -20,7 +20,7 @@ class ParameterGroup:
 
     @property
     def ranks(self) -> dist.ProcessGroup | None:
-        """Those that hold the shards; None if the parameters are only replicated."""
+        """The ranks that hold the shards, or None if the parameters are only replicated."""
         mesh = self._group.mesh_info
         return mesh.shard_process_group if isinstance(mesh, FSDPMeshInfo) else None
 
@@ -59,7 +59,7 @@ class ParameterGroup:
 
 
 def groups_of(modules: Iterable[nn.Module]) -> list[Any]:
-    """FSDP2's own objects, each once, for `ParameterGroup`."""
+    """FSDP2's own parameter groups in these modules, each once, for `ParameterGroup` to wrap."""
     states = (module._get_fsdp_state() for module in modules if isinstance(module, FSDPModule))
     return list(dict.fromkeys(filter(None, (state._fsdp_param_group for state in states))))
 

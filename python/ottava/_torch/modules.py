@@ -8,7 +8,7 @@ from torch.nn.modules import module as everywhere
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
-    """The live table. Reading it computes no parametrised weight, as an attribute would."""
+    """The module's live table of parameters. Unlike an attribute, it runs no parametrisation."""
     return module._parameters
 
 
@@ -38,7 +38,7 @@ def has_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
 
 
 def apply_by_class(module: nn.Module, function: Callable[[Tensor], Tensor], recurse: bool) -> Any:
-    """What `to` and its kin do, even if the module's own `_apply` stands in the way."""
+    """Converts a module as `to` does, bypassing any `_apply` that was set on the instance."""
     return type(module)._apply(module, function, recurse)
 
 

@@ -14,7 +14,7 @@ def state_dict_hooks(
     when: Literal["pre", "post"],
     call: Literal["state_dict", "load_state_dict"],
 ) -> Iterable[Callable[..., Any]]:
-    """Those that an optimizer must run if it overrides `call`."""
+    """The registered hooks, which an optimizer must run itself if it overrides `call`."""
     return getattr(optimizer, f"_optimizer_{call}_{when}_hooks").values()  # type: ignore[no-any-return]
 
 
@@ -25,7 +25,7 @@ def allow_foreach(kind: Any) -> None:
 
 
 def inner_optimizer(optimizer: Optimizer) -> Optimizer:
-    """The one that holds this rank's state: itself, unless it is a ZeroRedundancyOptimizer."""
+    """The optimizer inside a ZeroRedundancyOptimizer, or else `optimizer` itself."""
     # Importing that class takes long, and nobody can have an instance before it is imported.
     zero = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", None)
     is_zero = zero is not None and isinstance(optimizer, zero)

@@ -12,7 +12,7 @@ _aten = torch.library.Library("aten", "IMPL")
 
 
 class Geometry(NamedTuple):
-    """Without strides, that of a contiguous tensor."""
+    """Where a view lies in its memory. Without strides it is contiguous."""
 
     sizes: Sequence[int]
     strides: Sequence[int] | None = None
@@ -24,13 +24,13 @@ class Geometry(NamedTuple):
 
 
 class WrapperTensor(Tensor):
-    """It has a shape and no memory. Every operator on it goes to `__torch_dispatch__`."""
+    """A tensor with a shape and no memory. Every operator on it goes to `__torch_dispatch__`."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
     def blank(cls, geometry: Geometry, dtype: torch.dtype, device: torch.device) -> Self:
-        """For `__new__`. It is an inference tensor if inference mode is on."""
+        """Makes an instance for `__new__`. It is an inference tensor if inference mode is on."""
         _guard_data_assignment()
         self: Self = Tensor._make_wrapper_subclass(cls, *geometry, dtype=dtype, device=device)
         torch._C._set_throw_on_mutable_data_ptr(self)
@@ -70,7 +70,7 @@ def intercepts_operators(kind: type) -> bool:
 
 @cache
 def _guard_data_assignment() -> None:
-    """`tensor.data = wrapper` would leave an ordinary tensor pointing at no memory."""
+    """Refuses `tensor.data = wrapper`, which would leave an ordinary tensor without memory."""
     # Only tensor subclasses have this key, and it comes before the one that would say yes.
     _aten.impl("_has_compatible_shallow_copy_type", _can_take_data, "PythonTLSSnapshot")
 

@@ -9,7 +9,7 @@ foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
 unscale_ = torch._amp_foreach_non_finite_check_and_unscale_
 
-_OWN_REFERENCES = 2  # to a storage: the tensor's, and the Python object's that is asked
+_OWN_REFERENCES = 2  # an unshared storage has its tensor's and its own Python object's
 
 
 def view_base(tensor: Tensor) -> Tensor:
@@ -18,7 +18,7 @@ def view_base(tensor: Tensor) -> Tensor:
 
 
 def version_of(tensor: Tensor) -> int:
-    """A number that each write which autograd sees raises."""
+    """A counter that rises with each write that autograd sees."""
     return tensor._version
 
 
@@ -50,14 +50,14 @@ def gradient_hooks(parameter: Tensor) -> dict[int, Any]:
 
 
 def revive_hooks(parameter: Tensor) -> None:
-    """Hooks belong to the Python object, and fall silent when its contents are swapped."""
+    """Attaches a parameter's hooks again, since they fall silent when its contents are swapped."""
     for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
         if hooks := getattr(parameter, name):
             setattr(parameter, name, hooks)
 
 
 def gradient_node(parameter: Any) -> torch.autograd.graph.Node | None:
-    """Through which a graph that exists now would reach the parameter, if there can be one."""
+    """The autograd node by which a live graph reaches the parameter, or None if none can."""
     torch.clear_autocast_cache()  # whose references would count as a graph's
     in_graph = parameter._use_count() > 1 and parameter.requires_grad
     return torch.autograd.graph.get_gradient_edge(parameter).node if in_graph else None

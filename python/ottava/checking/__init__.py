@@ -1,4 +1,4 @@
-"""Checks of a running model, and of a machine."""
+"""`check`, which compares a running model's FP8 work with a reference, and its report."""
 
 from ottava.checking.report import OperandReport, ProductReport, Report
 from ottava.checking.session import Check, CheckError, check

@@ -29,13 +29,13 @@ class Owner(NamedTuple):
 
     @property
     def weight(self) -> Any:
-        """As it is now, since FSDP2 exchanges it. One that must first be computed is None."""
+        """The weight, looked up anew since FSDP2 swaps it. None if it is parametrised."""
         own = vars(self.layer).get(self.attribute)
         return local_part(own_parameters(self.layer).get(self.attribute, own))  # type: ignore[arg-type]
 
 
 class Owners:
-    """The FP8 layers of one model. No open check could place the `unattributed_calls`."""
+    """The FP8 layers of one model. `unattributed_calls` counts calls that no check recognised."""
 
     def __init__(self, model: nn.Module) -> None:
         self.all = [
@@ -49,7 +49,7 @@ class Owners:
         self._derived: WeakKeyDictionary[object, Owner] = WeakKeyDictionary()
 
     def of(self, key: object) -> Owner | None:
-        """The owner of a weight, a part of one, or something linked to one; or a layer's first."""
+        """Finds the owner of a weight, of its parts or of what is linked to it, or of a layer."""
         if isinstance(key, nn.Module):
             return next((self.of(o.weight) or o for o in self.all if o.layer is key), None)
         if owner := self.of_derived(key):
@@ -91,7 +91,7 @@ def is_real(tensor: object) -> bool:
 
 
 def _identity(value: Any) -> object:
-    """Unlike an address, a storage is there for an empty tensor too, and is never reissued."""
+    """The key of a link. A tensor's is its storage, since an address may be zero or reused."""
     if is_real(value):
         return value.untyped_storage()
     return None if isinstance(value, Tensor) else value

@@ -11,11 +11,11 @@ from matplotlib.ticker import FuncFormatter, NullLocator
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#777777")
 _MARKERS = "osD^"
 _OPERANDS = ("input", "weight", "grad_output", "other")
-_PRODUCTS = ("output", "grad_input", "grad_weight", "other")
+_GEMMS = ("output", "grad_input", "grad_weight", "other")
 _LEAST_SHARE = 1e-4
 _PANELS_INCHES, _LETTER_INCHES = 9.5, 0.08
 
-Point = tuple[str, str, float]  # a layer, one of its operands or products, and a value
+Point = tuple[str, str, float]  # a layer, one of its operands or GEMMs, and a value
 
 
 def report_figure(
@@ -40,7 +40,7 @@ def report_figure(
         axes.set_xticks([0, _LEAST_SHARE, 1e-2, 1], ["0", "0.01%", "1%", "100%"])
         axes.xaxis.set_minor_locator(NullLocator())
 
-    _draw(error, names, _PRODUCTS, ((r.layer, r.product, r.relative_error) for r in products))
+    _draw(error, names, _GEMMS, ((r.layer, r.product, r.relative_error) for r in products))
     baseline = "unquantised" if against == "bf16" else "the CPU reference"
     error.set(title="Worst product error", xlabel=f"against {baseline}")
     error.set_xlim(0, 1.1 * max([1e-9, *(row.relative_error for row in products)]))

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 # Sound data stays within about a decibel of what its format gives; 3 dB is twice the noise.
 NOTABLE_SHORTFALL = 3.0
 NOTABLE_FOLDING_ERROR = 0.01
-NOTABLE_PRODUCT_ERROR = 0.2  # a sound product's worst call stays under half of this
+NOTABLE_PRODUCT_ERROR = 0.2  # a sound GEMM's worst call stays under half of this
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class OperandReport:
     """One of input, weight and grad_output."""
     casts: int
     snr: float
-    """Of all values together, so the largest decide it."""
+    """The signal-to-noise ratio of all values together, so the largest decide it."""
     typical_snr: float
     """The mean over rows or over columns, whichever is lower: what outliers do to the rest."""
     expected_snr: float
@@ -62,7 +62,7 @@ class OperandReport:
 
 @dataclass(frozen=True)
 class ProductReport:
-    """The largest errors over the calls of one product of one layer."""
+    """The largest errors over the calls of one GEMM of one layer."""
 
     layer: str
     recipe: Recipe | None
@@ -70,7 +70,7 @@ class ProductReport:
     """One of output, grad_input and grad_weight."""
     calls: int
     partial_calls: int
-    """Those in which an operand was cast elsewhere, so that its loss is not counted."""
+    """The calls in which an operand was cast elsewhere, so that its loss is not counted."""
     overflows: int
     """Further calls, in which a gradient overflowed under a GradScaler."""
     absolute_error: float
@@ -100,7 +100,7 @@ def _share(share: float) -> str:
 
 
 def number_columns(table: Table) -> range:
-    """Of a report's table: all but the three names and the advice."""
+    """The columns of a report's table that hold numbers: all but three names and the advice."""
     return range(3, len(table[0]) - 1)
 
 
@@ -108,7 +108,7 @@ class Report:
     """Prints as tables. `operands` and `products` hold the same as data, worst first.
 
     Attributes:
-        unseen_layers: the model's FP8 layers of which no product was checked.
+        unseen_layers: the model's FP8 layers of which no GEMM was checked.
         unchecked_calls: the operator calls in the block that were not recognised as the model's.
     """
 
@@ -166,7 +166,7 @@ class Report:
         )
 
     def product_table(self) -> Table:
-        """A heading, then a row of text for each product."""
+        """A heading, then a row of text for each GEMM."""
         return self._table(
             ("layer", "product", "recipe", "calls", "max absolute", "max relative"),
             self.products,

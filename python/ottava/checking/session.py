@@ -1,4 +1,4 @@
-"""check: a context in which a model's casts and products are compared with a reference."""
+"""check: a context in which a model's casts and GEMMs are compared with a reference."""
 
 import json
 import threading
@@ -32,7 +32,7 @@ _UNREPORTED = -1  # a layer's number for casts that are only checked
 
 
 class CheckError(RuntimeError):
-    """A cast or a product failed its check."""
+    """A cast or a GEMM failed its check."""
 
 
 class Check:
@@ -147,19 +147,19 @@ def check(
     tolerance: float | None = None,
     scaler: GradScaler | None = None,
 ) -> Check:
-    """A context manager that checks every cast and product of a model, eager or compiled.
+    """A context manager that checks every cast and GEMM of a model, eager or compiled.
 
     It changes no result, and compiled code is not compiled again.
 
-    A code or scale that differs from the CPU reference's, a product past the tolerance, a NaN or
+    A code or scale that differs from the CPU reference's, a GEMM past the tolerance, a NaN or
     an infinity raises CheckError. `report()` on the result tells what each layer loses to FP8.
 
     Args:
         model: a converted model. Run it, or its modules, inside the block.
-        against: "cpu" compares products with a double-precision product of the same FP8 operands,
-            and finds faults. "bf16" does so too, but reports their error against the product of
+        against: "cpu" compares each GEMM with a double-precision one of the same FP8 operands,
+            and finds faults. "bf16" does so too, but reports the error against a GEMM of
             the unquantised operands, which is what FP8 costs.
-        tolerance: the largest relative error of a product, by norm. The default against "cpu" is
+        tolerance: the largest relative error of a GEMM, by norm. The default against "cpu" is
             what rounding explains; against "bf16" there is none.
         scaler: the GradScaler that scales the loss. If it is enabled, a gradient may overflow.
             That is counted, and must reach the layer's results so that the step is skipped.

@@ -1,4 +1,4 @@
-"""Steps in front of the operators while a check is open, and is gone afterwards.
+"""Intercepts the operators while a check is open, and leaves no trace afterwards.
 
 Eager code and compiled graphs call the same operator objects, on whichever thread, and the compiler
 neither traces nor guards on what those call. A kernel in the dispatcher would do as much, but
@@ -28,8 +28,8 @@ Runner = Callable[[Sequence[Owner | None], Stage, Callable[[], Any]], Any]
 
 class _Route(NamedTuple):
     stage: Stage
-    key: str  # the argument that tells the layer, or lists one for each layer
-    derived: str | int | None = None  # the argument or result by which a later call will tell it
+    key: str  # the argument that identifies the layer, or a list that identifies several
+    derived: str | int | None = None  # the argument or result that identifies it in a later call
 
 
 _OPERATORS = {

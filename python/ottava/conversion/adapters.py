@@ -9,7 +9,7 @@ from ottava import _hooks
 from ottava.nn.layer import Float8Layer
 from ottava.nn.linear import Linear
 
-# Given each module of a model, it yields modules, each with the reason to leave it alone.
+# Called on each module of a model, a finder yields the modules to leave alone, with the reasons.
 Finder = Callable[[nn.Module], Iterable[tuple[nn.Module, str]]]
 
 
@@ -39,7 +39,7 @@ adapters = [
     )
 ]
 
-# Each names the weights of a layer that has others than `weight`, or gives nothing.
+# Each gives the names of a layer's weights if they are not just `weight`, and otherwise ().
 weight_finders: list[Callable[[nn.Module], tuple[str, ...]]] = []
 
 # Each says why a layer that is not in FP8 yet cannot be, if it cannot.

@@ -18,7 +18,7 @@ BREAK_EVEN = 576
 def too_small(
     model: nn.Module, shapes: dict[nn.Module, tuple[int, ...]], in_fp8: Container[nn.Module]
 ) -> set[nn.Module]:
-    """Those among the layers with these weight shapes. Layers that share a cast count as one.
+    """The layers in `shapes` that are below break-even. Layers that share a cast count as one.
 
     A group shares none if a layer of it is wrapped or hooked, or if only some are `in_fp8`.
     """

@@ -55,7 +55,7 @@ def hold_weights(
     for layer in layers:
         if isinstance(layer, Float8Layer):
             layer.review_again()
-            if mode in (None, "plain"):  # compiled code will not; others were reviewed above
+            if mode in (None, "plain"):  # `hold` reviewed the others, and compiled code cannot
                 layer.review_dither()
     used = _weights_of(model.modules())
     for module in model.modules():
@@ -84,7 +84,7 @@ def _guard(owner: nn.Module, weight: Tensor) -> None:
 
 @cache
 def _watch_for_owners() -> None:
-    """Tying or parametrising a weight after convert gives it an owner that convert never saw."""
+    """Guards the owners that a weight gets after convert, by being tied or parametrised."""
 
     def after_registration(owner: nn.Module, name: str, weight: Tensor | None) -> None:
         if isinstance(weight, Float8Weight):

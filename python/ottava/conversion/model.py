@@ -94,10 +94,10 @@ def _warn_of_no_layer(model: nn.Module, reasons: dict[nn.Module, str | None]) ->
 
 
 def _avoid_fast_paths(model: nn.Module) -> None:
-    """In evaluation, nn.TransformerEncoderLayer would multiply by its layers' weights itself."""
+    """Turns off nn.TransformerEncoderLayer's fast path, which would bypass its FP8 layers."""
     for block in model.modules():
         if isinstance(block, nn.TransformerEncoderLayer):
-            # Only the fast path reads this number, and it is not taken for zero.
+            # Only the fast path reads this number, and zero turns that path off.
             usual = vars(block).pop("_fp8_activation", block.activation_relu_or_gelu)
             block.activation_relu_or_gelu = usual
             if any(isinstance(layer, Float8Layer) for layer in block.children()):

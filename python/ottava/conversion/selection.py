@@ -27,7 +27,7 @@ HIGH_PRECISION = Recipe(None, None, None, high_precision_weight_grad=True)
 
 
 def is_excluded(layer: Float8Layer) -> bool:
-    """Whether convert has given such a layer `HIGH_PRECISION`, and nothing another recipe since."""
+    """Whether convert excluded this layer by giving it `HIGH_PRECISION`, and it still has that."""
     return "_fp8_skipped" in vars(layer) and layer.recipe == HIGH_PRECISION
 
 
@@ -39,7 +39,7 @@ def weight_names(layer: nn.Module) -> tuple[str, ...]:
 
 
 def weight_shape(layer: nn.Module) -> tuple[int, ...]:
-    """Of a candidate's first weight, as that is stored."""
+    """The shape of a candidate's first weight, as that is stored."""
     if isinstance(layer, nn.Linear):  # whose weight may be lazy or parametrised
         return layer.out_features, layer.in_features
     return tuple(getattr(layer, weight_names(layer)[0]).shape)

@@ -32,7 +32,7 @@ class LayerSummary:
     """One linear layer.
 
     Attributes:
-        shape: of its (first) weight, as that is stored.
+        shape: the stored shape of its first weight.
         recipe: None for a layer in high precision.
         bytes: what its parameters hold in this process, FP8 operands included.
         weights: "plain", "cached" or "packed".
@@ -112,7 +112,7 @@ def _describe(
         recipe, note = str(layer.recipe), _how_it_runs(layer)
         note += f"; {TOO_SMALL}" if small else ""
         note += f"; {fusion}" if fusion else ""
-    # Through `_parameters`, since reading a parametrised weight would compute it.
+    # Reading a parametrised weight as an attribute would compute it.
     weights = [
         p for key in weight_names(layer) if (p := own_parameters(layer).get(key)) is not None
     ]

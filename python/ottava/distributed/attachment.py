@@ -92,7 +92,7 @@ def _span_stages(
 
 
 def _find_scales(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """torch's set_state_dict puts the prefixes of wrappers back on parameters and buffers only."""
+    """Gives scale states their wrappers' prefixes, as set_state_dict does for parameters only."""
     for name, module in model.named_modules():
         key = f"{name}.{STATE_KEY}".lstrip(".")
         bare = prefix + plain_name(model, key)

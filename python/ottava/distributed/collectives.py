@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 
 def as_group(group: object) -> dist.ProcessGroup:
-    """A process group, a one-dimensional device mesh, or None for all ranks."""
+    """Resolves a `group` argument: a process group, a one-dimensional mesh, or None for all."""
     if not dist.is_initialized():
         raise RuntimeError("call torch.distributed.init_process_group first")
     if group is None:
@@ -40,7 +40,7 @@ class Exchange:
     def start(
         self, destination: int, sent: Sequence[Tensor], source: int, received: Iterable[Tensor]
     ) -> None:
-        """Contiguous tensors travel as bytes: gloo knows no 8-bit floats."""
+        """Starts one round. Its tensors must be contiguous: they go as bytes, as gloo lacks FP8."""
         messages = [
             dist.P2POp(op, tensor.view(-1).view(torch.uint8), group=self.group, group_peer=peer)
             for op, peer, tensors in (
@@ -53,7 +53,7 @@ class Exchange:
         self._pending[source] = dist.batch_isend_irecv(messages) if messages else [], sent
 
     def arrivals(self) -> Iterator[int]:
-        """This rank, and then each source once its chunk is here."""
+        """Yields this rank, and then each source once its chunk is here."""
         yield self.rank
         for _, source in self.rounds():
             works, _ = self._pending.pop(source, ([], ()))

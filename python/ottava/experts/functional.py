@@ -23,7 +23,7 @@ class Groups(NamedTuple):
 
 
 def on_host(offsets: Tensor) -> Tensor:
-    """Waits for the device. The meta device has nothing to read."""
+    """Copies offsets to the host, which waits for the device. Meta ones have no values."""
     return offsets if offsets.is_meta else offsets.cpu()
 
 

@@ -137,9 +137,8 @@ class RoutedExperts(Float8Layer):
         rows = grouped_linear(self, index, rows, routing.groups)
         if not self.has_bias:
             return rows
-        bias = getattr(
-            self, f"{self.weight_names[index]}_bias"
-        ).float()  # its gradient sums in fp32
+        # In fp32, so that its gradient is summed in fp32.
+        bias = getattr(self, f"{self.weight_names[index]}_bias").float()
         return (rows + F.embedding(routing.row_experts, bias)).to(rows.dtype)
 
     def extra_repr(self) -> str:

@@ -27,8 +27,8 @@ class Routing:
         choices: [tokens, top_k] indices of experts.
 
     Attributes:
-        groups: The runs.
-        row_experts: The expert of each row.
+        groups: the runs.
+        row_experts: the expert of each row.
     """
 
     def __init__(self, choices: Tensor, experts: int, single_launch: bool, alignment: int) -> None:

@@ -58,7 +58,7 @@ def _modules(model: nn.Module) -> list[nn.Module]:
 
 
 def _unfused_class(module: nn.Module) -> type[nn.Module] | None:
-    """None for a module that is no fused block."""
+    """The class that a fused block had before, or None for any other module."""
     return original_class(module, inherited=True) if hasattr(type(module), "_is_fused") else None
 
 

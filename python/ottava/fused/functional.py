@@ -93,7 +93,7 @@ def gate(projected: Tensor, activation: str) -> Tensor:
 
 
 class _Call(NamedTuple):
-    """What is no tensor among the arguments of layers that run together."""
+    """The arguments of fused layers that are not tensors."""
 
     recipe: str
     activation: str | None
@@ -111,7 +111,7 @@ class _Call(NamedTuple):
 def _forward(
     call: _Call, input: Tensor, amax: Tensor | None, tensors: Sequence[Any]
 ) -> tuple[list[Tensor], Tensor, list[Tensor]]:
-    """`tensors` holds the layers' weights, then their biases, then any scale states."""
+    """Runs the layers. `tensors` holds their weights, then biases, then any scale states."""
     count = call.layer_count
     weights, biases, states = tensors[:count], tensors[count : 2 * count], tensors[2 * count :]
     operands = [forward_operand(weight, call.recipe) for weight in weights]

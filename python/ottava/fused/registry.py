@@ -34,7 +34,7 @@ class Block:
 
 @dataclass(frozen=True)
 class Attention:
-    """Its own forward runs, and gives its input to each of these layers.
+    """An attention module. Its own forward runs, and gives its input to each of these layers.
 
     Attributes:
         obstacle: why a module of the class cannot be fused now, if it cannot.
@@ -60,14 +60,14 @@ class MLP:
 
 @dataclass(frozen=True)
 class RMSNorm:
-    """`read(module, input)` says what it computes. Its forward is replaced."""
+    """A norm whose forward is replaced. `read(module, input)` says what it computes."""
 
     read: Callable[[Any, Tensor], Norm]
 
 
 @dataclass(frozen=True)
 class Activation:
-    """`name(module)` is the gate kernel's name for it, if that kernel has it."""
+    """An activation. `name(module)` is the gate kernel's name for it, if that kernel has it."""
 
     name: Callable[[Any], str | None]
 
@@ -96,7 +96,7 @@ def register(name: str, meaning: Meaning, names_used: str | None = None) -> None
 
 
 def meaning_of(cls: type) -> Meaning | None:
-    """None for a class that is not registered, for a subclass, and for a patched one."""
+    """What a class computes. None if it is not registered, is a subclass, or is patched."""
     name = _registered_name(cls)
     return None if name is None else _meanings[name]
 

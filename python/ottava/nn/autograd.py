@@ -22,12 +22,12 @@ def output_dtype(input: Tensor) -> torch.dtype:
 
 
 def dtype_if_trained(tensor: Tensor | None) -> torch.dtype | None:
-    """Backward operators compute the gradients whose dtypes they are given."""
+    """The dtype of a tensor's gradient, or None to tell a backward operator to skip it."""
     return tensor.dtype if tensor is not None and tensor.requires_grad else None
 
 
 def refuse_double_backward() -> None:
-    """For a backward pass, whose own graph would silently lack the FP8 GEMMs."""
+    """Refuses create_graph=True, since backward's own graph would silently lack the FP8 GEMMs."""
     if torch.is_grad_enabled():
         raise RuntimeError(
             "an FP8 layer cannot be differentiated twice (create_graph=True); exclude it"

@@ -9,7 +9,6 @@ def require_module(model: object, caller: str) -> None:
 
 
 def require_tensor(input: object) -> None:
-    """For a layer's input."""
     if isinstance(input, Tensor):
         return
     if isinstance(input, fx.Proxy):

@@ -30,7 +30,7 @@ _inner_optimizers: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()
 
 
 class Watch:
-    """Lives on a module, and makes any optimizer that steps one of its parameters end its step."""
+    """Lives on a module, and advances its histories when an optimizer steps its parameters."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module = weakref.ref(module)

@@ -36,7 +36,7 @@ class Float8Layer(nn.Module):
     scale_state: Tensor | None = None
     _recipe: Recipe
     _dither = Dither()  # of plain weights; a cached or packed one has its own
-    _dithered_recipe: Recipe | None = None  # None while that is the default
+    _dithered_recipe: Recipe | None = None  # None while the dither is the default
     _is_reviewed = False
 
     def weights(self) -> list[Tensor]:
@@ -107,7 +107,7 @@ class Float8Layer(nn.Module):
         return (weight.store.spec.dither if held else self._dither).wide  # type: ignore[attr-defined]
 
     def take_recipe(self, recipe: Recipe) -> None:
-        """Leaves the weights as they are held, for convert to change them once."""
+        """Sets the recipe without refitting the weights, so that convert changes them only once."""
         if vars(self).get("_recipe") != recipe:
             with Uninterrupted():
                 self._start_recipe(recipe)

@@ -100,7 +100,7 @@ class AdamW(FusedOptimizer):
                 if held and local_part(parameter) is parameter:
                     decoded = state.to_torch(held, parameter.shape, parameter.device)
                     exported["state"][key] = decoded | users
-                elif held:  # a shard's moments are saved in this form
+                elif held:  # a shard's moments are already saved under torch's names
                     exported["state"][key]["step"] = held["step"].float()
         return exported
 
@@ -147,7 +147,7 @@ class AdamW(FusedOptimizer):
         self._keeper.check(self, [group | {"params": [parameter]}], {parameter: held})
 
     def load_local_state(self, parameter: Tensor, group: Group, held: dict[str, Any]) -> None:
-        """Takes over the state of this rank's part of a parameter, in either form."""
+        """Takes over the state of this rank's part of a parameter, whether ours or torch's."""
         ours, users = checkpoint.split_state(held)
         if users:
             self.state[parameter] = live.ParameterState(checkpoint.moved(users, parameter.device))

@@ -43,7 +43,7 @@ class FusedOptimizer(Optimizer):
             self._keeper.complete(self)
 
     def _update(self, batch: Batch, status: Tensor) -> None:
-        """Applies the rule. `status` holds the gradients' multiplier, and whether to skip."""
+        """Applies the rule. `status` is the StepStatus: whether to skip, and how to scale."""
         raise NotImplementedError
 
     def _start(self, skipped_steps: int) -> None:
@@ -90,7 +90,7 @@ class FusedOptimizer(Optimizer):
     # The step
 
     def _squared_norm(self, batches: list[Batch]) -> Tensor:
-        """One fp64 number on the device, from which clipping and skipping follow."""
+        """The gradients' squared norm, in fp64 on the device. It decides clipping and skipping."""
         first = next((p for group in self.param_groups for p in group["params"]), None)
         idle_device = "cpu" if first is None or first.is_meta else first.device
         device = batches[0].device if batches else idle_device

@@ -55,7 +55,7 @@ def read_groups(saved: Any, groups: list[Group]) -> list[Group]:
 
 
 def update_groups(groups: list[Group], loaded: list[Group]) -> None:
-    """A tensor lr is filled in place, since its owner goes on writing to it."""
+    """Takes on the loaded options. A tensor lr is filled in place, as its owner writes to it."""
     filled: dict[Tensor, float] = {}
     for group, new in zip(groups, loaded, strict=True):
         if isinstance(lr := group["lr"], Tensor):
@@ -67,7 +67,7 @@ def update_groups(groups: list[Group], loaded: list[Group]) -> None:
 
 
 def split_state(held: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The optimizer's entries, and the user's."""
+    """Splits a parameter's state into the optimizer's entries and the user's."""
     ours = {key: value for key, value in held.items() if key in KEYS}
     return ours, {key: value for key, value in held.items() if key not in KEYS}
 

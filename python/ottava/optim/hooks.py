@@ -24,7 +24,7 @@ class _Listener:
 
 
 def listen(parameters: Iterable[Tensor], method: Callable[[Tensor], None] | None) -> None:
-    """Has `method(parameter)` called, or nothing, in place of an earlier optimizer's."""
+    """Calls `method`, if any, as each gradient is ready. It replaces an earlier optimizer's."""
     if is_in_backward():  # one of the hooks may be running
         return
     for parameter in parameters:

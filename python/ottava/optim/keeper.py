@@ -35,7 +35,7 @@ class Owner(Protocol):
 
 
 class StateKeeper:
-    """Its methods take the optimizer: a cycle would keep a discarded one's state and hooks."""
+    """Makes and checks states. It holds no optimizer, as a cycle would keep a dropped one alive."""
 
     def __init__(self) -> None:
         self._signature = object()  # tells this optimizer's StateInfos from another's
@@ -44,7 +44,7 @@ class StateKeeper:
         self._decoded: list[live.DecodedMoment] = []
 
     def batches(self, optimizer: Owner) -> list[Batch]:
-        """Of all parameters that have a gradient."""
+        """Batches all parameters that have a gradient, by the last step's plan if that holds."""
         self._decoded = live.still_held(self._decoded)
         lists = ParameterLists([(group, group["params"]) for group in optimizer.param_groups])
         if self._plan is None or not self._plan.holds_for(lists, optimizer.state):
@@ -66,7 +66,7 @@ class StateKeeper:
         return lists.batch(members, [optimizer.state[parameter]])
 
     def group_of(self, optimizer: Owner, parameter: Tensor) -> Group | None:
-        """None for a parameter that has been taken out of the groups."""
+        """The parameter's group, or None if it has been taken out of the groups."""
         groups = optimizer.param_groups
         try:
             index, position = self._places[id(parameter)]
@@ -89,7 +89,7 @@ class StateKeeper:
                 self._info_of(optimizer, parameter, group)
 
     def settle(self, optimizer: Owner) -> None:
-        """Brings each state that there is to its group's form and place."""
+        """Brings each existing state to the format and device that its group asks for."""
         for parameter, group in _members(optimizer.param_groups):
             if not state.is_blank(optimizer.state.get(parameter, {})):
                 self._info_of(optimizer, parameter, group)
@@ -109,12 +109,12 @@ class StateKeeper:
     def check(self, optimizer: Owner, groups: list[Group], states: Mapping[Tensor, Any]) -> None:
         """Refuses saved states that do not fit these groups."""
         for parameter, group in _members(groups):
-            saved, format = states[parameter], _format(parameter, group)
+            saved, wanted = states[parameter], _format(parameter, group)
             # Accelerator.prepare hands the live moments back, and decoding them would take memory.
             own = dict.get(optimizer.state.get(parameter, {}), "moments")
             is_live = own is not None and saved.get("moments") is own
             with _naming(optimizer, parameter):
-                state.check(saved, format, local_part(parameter).device, trust_moments=is_live)
+                state.check(saved, wanted, local_part(parameter).device, trust_moments=is_live)
 
     def load(self, optimizer: Owner, saved: SavedStates) -> None:
         """Replaces one state after another, so that at most one exists twice."""
@@ -132,7 +132,7 @@ class StateKeeper:
                 self.adopt(optimizer, parameter, group, ours, set(map(id, old.values())))
 
     def _info_of(self, optimizer: Owner, parameter: Tensor, group: Group) -> StateInfo:
-        """Brings the parameter's state, whoever put it there, to the group's form and place."""
+        """Brings the parameter's state, whoever put it there, to its group's format and device."""
         found = optimizer.state.get(parameter, {})
         info: StateInfo | None = getattr(found, "info", None)
         if info and info.checked_for == _conditions(self._signature, parameter, group):
@@ -199,7 +199,7 @@ def _conditions(signature: object, parameter: Tensor, group: Group) -> tuple[Any
 
 
 def _forget_unused(optimizer: Owner) -> None:
-    """Of parameters that left the groups before their first update. Others may come back."""
+    """Drops the states of parameters that left before their first update. Others may return."""
     ids = {id(parameter) for parameter, _ in _members(optimizer.param_groups)}
     for key, held in list(optimizer.state.items()):
         is_ours = isinstance(held, ParameterState) and held.info and held.keys() <= state.KEYS

@@ -1,7 +1,7 @@
 """What `optimizer.state` holds for a parameter: a dict that also answers to torch's names.
 
-Code written for torch's AdamW reads and edits `state["exp_avg"]`. The first such use turns the
-state into torch's form, and the next step encodes it again, which loses nothing.
+Code written for torch's AdamW reads and edits `state["exp_avg"]`. The first such use decodes the
+moments under torch's names, and the next step encodes it again, which loses nothing.
 """
 
 import weakref
@@ -27,8 +27,8 @@ class StateInfo:
     device: torch.device
     has_master: bool
     offset: int = 0  # of this shard's first element in the whole parameter
-    norm_weight: float = 1.0  # 1/n for a parameter that n of the ranks that sum their norms hold
-    share: int = 0  # which ranks sum its squares; see ottava.distributed.optimizer
+    norm_weight: float = 1.0  # 1/n if n pipeline stages hold it, so that it counts once
+    share: int = 0  # which ranks sum its squares; see ottava.distributed.optim.ranks
     as_dtensor: Callable[[Tensor], Tensor] | None = None
     is_captured: bool = False  # by a CUDA graph
 
@@ -42,11 +42,11 @@ class DecodedMoment(NamedTuple):
 
 
 class ParameterState(dict[str, Any]):
-    """Notices changes, so that a step need not look into each state.
+    """A state that notices changes, so that a step need not look into each state.
 
     Attributes:
         info: None until the optimizer has checked the state, and again after any change.
-        last_info: the same, but it outlasts a change.
+        last_info: the latest `info`, which outlasts a change.
     """
 
     info: StateInfo | None = None
@@ -156,14 +156,14 @@ class ParameterState(dict[str, Any]):
 
 
 def snapshot(held: Any) -> Any:
-    """Of any value of `optimizer.state`, where users may have put their own."""
+    """Copies any value of `optimizer.state`, where users may have put their own, as it is now."""
     if isinstance(held, ParameterState):
         return held.snapshot()
     return dict(held) if isinstance(held, Mapping) else held
 
 
 def still_held(moments: list[DecodedMoment]) -> list[DecodedMoment]:
-    """Refuses a write that came too late to count, once."""
+    """The handed-out moments that are alive. Raises, once, for a write that came too late."""
     alive = []
     for index, moment in enumerate(moments):
         if (tensor := moment.tensor()) is None:

@@ -16,7 +16,7 @@ STATES = ("fp8", "hif8", "mxfp8", "fp32")
 # How an optimizer runs, as opposed to what it has learned. Loading a checkpoint leaves these alone.
 OWN_OPTIONS = ("states", "grads", "max_grad_norm", "offload", "step_in_backward")
 
-# Those of a group that decide how its parameters' states and gradients are held.
+# The options that decide how a group's states and gradients are held.
 storage_options = itemgetter("states", "amsgrad", "offload", "grads", "step_in_backward")
 
 # torch.optim.AdamW's choices of implementation, at their defaults.

@@ -9,7 +9,7 @@ from ottava.optim.batch import Batch, is_capturing
 
 
 def update(batch: Batch, status: Tensor) -> None:
-    """Each parameter's own type decides how it is stored, so packed weights come here too."""
+    """Updates a batch. A cached or packed weight takes the call over in weights/stepping.py."""
     group = batch.members.group
     lr, device_lr = group["lr"], None
     if isinstance(lr, Tensor) and not lr.is_cpu:

@@ -1,4 +1,4 @@
-"""Counts skipped steps on the device, and tells a run that keeps skipping."""
+"""Counts skipped steps on the device, and warns when a run keeps skipping."""
 
 import warnings
 
@@ -33,7 +33,7 @@ class SkipCounter:
         return self._counts
 
     def report(self, with_scaler: bool) -> None:
-        """On a GPU this reads an earlier step's counts, rather than wait for the latest."""
+        """Warns of many skips. On a GPU it reads an earlier step's counts, rather than wait."""
         if self._on_host is not self._counts:
             self._on_host.copy_(self._counts, non_blocking=True)
         total, in_a_row = self._on_host.tolist()

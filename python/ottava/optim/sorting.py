@@ -1,4 +1,4 @@
-"""Sorts parameters into batches, once for as long as nothing changes that the order rests on.
+"""Sorts parameters into batches, and keeps that plan until something that it rests on changes.
 
 Users may replace a gradient, a parameter's data, its state or an option between any two steps, so
 each step looks at them all. It does so a whole list at a time: the body of a Python loop would
@@ -21,7 +21,7 @@ from ottava.optim.options import Group, storage_options
 
 InfoOf = Callable[[Tensor, Group], StateInfo]
 
-# What a state must fit.
+# A state fits its parameter only while these stay the same.
 geometry = attrgetter("device", "dtype", "shape")
 
 
@@ -42,7 +42,7 @@ class ParameterLists:
         return groups, list(map(id, self.parameters)), self._types, self._gradient_types
 
     def geometries(self) -> Iterator[object]:
-        """One at a time, since a list of this many tuples would set off the garbage collector."""
+        """Yields each geometry, as a list of this many tuples would wake the garbage collector."""
         return map(geometry, self._locals)
 
     def without_gradient(self) -> list[int]:
@@ -65,7 +65,7 @@ class ParameterLists:
         return list(batches.values())
 
     def batch(self, members: Members, states: Sequence[dict[str, Any]]) -> Batch:
-        """With the parameters and gradients as they are now, and the tensors of their states."""
+        """Collects the members' current parameters, gradients and state tensors."""
         gradients, scales = _pick(self._gradients, members.positions), []
         if members.scaled:
             gradients, scales = [g.payload for g in gradients], [g.scale for g in gradients]

@@ -24,7 +24,7 @@ _CANNOT_CLIP = (
 
 
 class SpentGradient(WrapperTensor):
-    """It keeps the gradient's norm, and refuses any other use.
+    """Keeps a freed gradient's norm, and refuses any other use.
 
     With None in its place, clipping would silently do nothing, and report a norm of zero.
     """

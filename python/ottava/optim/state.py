@@ -1,4 +1,4 @@
-"""One parameter's state: making it, checking it, and converting between its forms.
+"""One parameter's state: making it, checking it, and converting between ours and torch's.
 
 Ours is a dict of plain tensors:
 
@@ -22,11 +22,11 @@ from ottava._torch.dtensor import local_part
 from ottava.optim.options import STATES
 from ottava.optim.pinned import pinned_zeros
 
-# Of a state dict. Version 1 has no master weights, which then start from the parameters.
+# The version of state dicts. Version 1 has no master weights, which then start from the parameters.
 VERSION = 2
 _FORMAT_VERSION = 1  # of the bytes in `moments`
 
-# Norm weights and biases are a thousandth of a model. A flat buffer of parameters is a vector too.
+# Norm weights and biases are cheap to copy. The limit leaves out flat buffers of many parameters.
 _LARGEST_WITH_MASTER = 16384
 
 State = dict[str, Tensor]
@@ -71,7 +71,7 @@ def _tensor(state: Mapping[str, Any], key: str) -> Tensor:
 
 
 def _format_of(state: Mapping[str, Any]) -> StateFormat | None:
-    """None for torch's form."""
+    """The format that a state's header names, or None if the state is torch's."""
     if "layout" not in state and "moments" not in state:
         return None
     header = _tensor(state, "layout")
@@ -99,9 +99,9 @@ def _step_of(state: Mapping[str, Any]) -> int:
 
 
 def decode(state: Mapping[str, Any], shape: torch.Size, device: torch.device) -> Tensor:
-    """The moments of either form in fp32, one to a row. Refuses a state that is not sound."""
-    format = _format_of(state)
-    if format is None:
+    """The moments of our state or torch's in fp32, one to a row. Refuses an unsound state."""
+    stored = _format_of(state)
+    if stored is None:
         names = TORCH_MOMENTS[: 2 + (state.get(TORCH_MOMENTS[2]) is not None)]
         values = torch.empty(len(names), shape.numel(), dtype=torch.float32, device=device)
         for row, name in zip(values, names, strict=True):
@@ -111,15 +111,15 @@ def decode(state: Mapping[str, Any], shape: torch.Size, device: torch.device) ->
                 raise ValueError(f"its '{name}' has dtype {moment.dtype}")
             row.view(shape).copy_(moment.detach())
     else:
-        _check_shape(format.shape, shape)
+        _check_shape(stored.shape, shape)
         moments = _tensor(state, "moments")
-        if moments.dtype != torch.uint8 or moments.shape != (format.state_bytes(),):
+        if moments.dtype != torch.uint8 or moments.shape != (stored.state_bytes(),):
             raise ValueError(
-                f"its 'moments' must be {format.state_bytes()} of uint8, "
+                f"its 'moments' must be {stored.state_bytes()} of uint8, "
                 f"not {tuple(moments.shape)} of {moments.dtype}"
             )
         aligned = moments.to(device, copy=True)
-        values = ops.decode_moments(aligned, shape.numel(), format.states, format.amsgrad)
+        values = ops.decode_moments(aligned, shape.numel(), stored.states, stored.amsgrad)
     if values.numel() > 0:
         lowest, highest = values.amin(dim=1), values.amax(dim=1)
         if not (lowest.isfinite() & highest.isfinite()).all() or (lowest[1:] < 0).any():
@@ -128,44 +128,44 @@ def decode(state: Mapping[str, Any], shape: torch.Size, device: torch.device) ->
 
 
 def check(
-    state: Mapping[str, Any], format: StateFormat, device: torch.device, trust_moments: bool = False
+    state: Mapping[str, Any], wanted: StateFormat, device: torch.device, trust_moments: bool = False
 ) -> None:
     """Refuses a saved state that `adopt` should not take."""
     if is_blank(state):
         return
     _step_of(state)
     if "master" in state:
-        _check_shape(_tensor(state, "master").shape, format.shape)
-    if trust_moments and _format_of(state) == format:
+        _check_shape(_tensor(state, "master").shape, wanted.shape)
+    if trust_moments and _format_of(state) == wanted:
         return
-    if len(decode(state, format.shape, device)) == 2 and format.amsgrad:
+    if len(decode(state, wanted.shape, device)) == 2 and wanted.amsgrad:
         raise ValueError("it lacks the running maximum that amsgrad needs")
 
 
 def has_learned(state: Mapping[str, Any], shape: torch.Size) -> bool:
-    """False for a state that can make way for a new one, when its parameter has this shape."""
+    """Whether a state is worth keeping for a parameter of this shape, rather than made anew."""
     if is_blank(state):
         return False
-    format = _format_of(state)
-    if format is None:
+    stored = _format_of(state)
+    if stored is None:
         return True
-    return not _tensor(state, "moments").is_meta and (format.shape == shape or _step_of(state) > 0)
+    return not _tensor(state, "moments").is_meta and (stored.shape == shape or _step_of(state) > 0)
 
 
 def adopt(
     state: Mapping[str, Any],
-    format: StateFormat,
+    wanted: StateFormat,
     device: torch.device,
     *,
     offload: bool,
     with_master: bool,
     reusable: Collection[int],
 ) -> State:
-    """A state with this format and place, from one of either form or from a blank one.
+    """A state with the wanted format on this device, made from ours, torch's or a blank one.
 
     `reusable` has the ids of the tensors that need no copy if they fit as they are.
     """
-    if not has_learned(state, format.shape):
+    if not has_learned(state, wanted.shape):
         state = {}
     pinned = offload and device.type == "cuda"
 
@@ -185,42 +185,42 @@ def adopt(
     else:
         step = torch.full((), _step_of(state) if state else 0, dtype=torch.int64, device=device)
     if (
-        fits("moments", torch.uint8, (format.state_bytes(),), pinned)
-        and _format_of(state) == format
+        fits("moments", torch.uint8, (wanted.state_bytes(),), pinned)
+        and _format_of(state) == wanted
     ):
         moments = state["moments"]
     else:
-        moments = _encoded(state, format, device, pinned)
-    adopted = {"step": step, "moments": moments, "layout": format.header()}
-    if with_master and fits("master", torch.float32, format.shape):
+        moments = _encoded(state, wanted, device, pinned)
+    adopted = {"step": step, "moments": moments, "layout": wanted.header()}
+    if with_master and fits("master", torch.float32, wanted.shape):
         adopted["master"] = state["master"]
     elif with_master:
-        adopted["master"] = torch.zeros(format.shape, dtype=torch.float32, device=device)
+        adopted["master"] = torch.zeros(wanted.shape, dtype=torch.float32, device=device)
         master = state.get("master")
-        if isinstance(master, Tensor) and local_part(master).shape == format.shape:
+        if isinstance(master, Tensor) and local_part(master).shape == wanted.shape:
             adopted["master"].copy_(local_part(master).detach())
     return adopted
 
 
 def _encoded(
-    state: Mapping[str, Any], format: StateFormat, device: torch.device, pinned: bool
+    state: Mapping[str, Any], wanted: StateFormat, device: torch.device, pinned: bool
 ) -> Tensor:
     if pinned:
-        moments = pinned_zeros(format.state_bytes(), device)
+        moments = pinned_zeros(wanted.state_bytes(), device)
     else:
-        moments = torch.zeros(format.state_bytes(), dtype=torch.uint8, device=device)
-    if state and _format_of(state) == format and _tensor(state, "moments").shape == moments.shape:
+        moments = torch.zeros(wanted.state_bytes(), dtype=torch.uint8, device=device)
+    if state and _format_of(state) == wanted and _tensor(state, "moments").shape == moments.shape:
         moments.copy_(state["moments"])
     elif state:
-        values = decode(state, format.shape, device)
-        if format.amsgrad and len(values) == 2:
+        values = decode(state, wanted.shape, device)
+        if wanted.amsgrad and len(values) == 2:
             values = values[[0, 1, 1]]
-        moments.copy_(ops.encode_moments(values[: 2 + format.amsgrad], format.states))
+        moments.copy_(ops.encode_moments(values[: 2 + wanted.amsgrad], wanted.states))
     return moments
 
 
 def to_torch(state: State, shape: torch.Size, device: torch.device) -> State:
-    """torch's form, in fp32 on the host; `device` does the decoding. It loses nothing."""
+    """The state as torch's AdamW holds it, exactly, on the host. `device` does the decoding."""
     rows = dict(zip(TORCH_MOMENTS, decode(state, shape, device), strict=False))
     if "master" in state:
         rows["master"] = state["master"]

@@ -78,7 +78,7 @@ class Cached(Store):
 
     @classmethod
     def open(cls, stores: Sequence[Self]) -> list[Tensor]:
-        """The clocks advance first, so that no interruption can leave an operand stale."""
+        """Begins a write. The clocks advance first, so no interruption leaves a stale operand."""
         if is_traced(stores[0].values):
             for store in stores:
                 store._clock.copy_(store._clock + 1)  # a functional graph may end in no other write
@@ -112,7 +112,7 @@ class Cached(Store):
         return self.holding(values, self.spec.for_tensor(values))
 
     def reuse(self) -> Reuse:
-        """Waits for the device."""
+        """Counts the operands' hits and misses. Waits for the device."""
         versions = [version for _, version in self._caches.values() if not version.is_meta]
         counts = [version.view(torch.int64).tolist() for version in versions]
         return Reuse(sum(count[1] for count in counts), sum(count[2] for count in counts))

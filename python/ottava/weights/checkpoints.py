@@ -19,7 +19,7 @@ _successors: weakref.WeakKeyDictionary[Store, tuple[Any, Store]] = weakref.WeakK
 
 
 def after_save(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    chain.end()  # a resumed run could not go on with it
+    chain.end()  # a resumed run would not have the last write's unrounded values
     for name, parameter in own_parameters(module).items():
         value: Any = state.get(prefix + name)
         if value is parameter:  # keep_vars asks for the Parameter itself
@@ -37,7 +37,7 @@ def _saved(weight: Float8Weight) -> Tensor:
 
 
 def _shard_of(value: Any) -> Tensor | None:
-    """None for anything but a DTensor."""
+    """A DTensor's shard, or None for any other value."""
     return local_part(value) if is_dtensor_type(type(value)) else None
 
 

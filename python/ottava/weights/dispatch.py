@@ -84,7 +84,7 @@ def _read(func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _conversion_dtype(func: OpOverload, args: Any, kwargs: dict[str, Any]) -> torch.dtype | None:
-    """What a copy's source is read as, so that a packed one is rounded once, and without bias."""
+    """The dtype in which a copy reads its source, so that a packed one is rounded only once."""
     if func.overloadpacket not in _CONVERSIONS:
         return None
     if func is TO_COPY.default:
@@ -111,7 +111,7 @@ def _view(func: OpOverload, weight: WeightView, args: Any, kwargs: dict[str, Any
 
 
 def _from_cached(func: OpOverload, weight: WeightView, result: Any, kwargs: Any) -> Any:
-    """FSDP2 and DTensor build shards with copies, and only a cached one is gathered in FP8."""
+    """Keeps cached the copies that FSDP2 and DTensor make into shards, to be gathered in FP8."""
     packet = func.overloadpacket
     if packet not in _SHARDING and not (packet is aten.empty_like and kwargs.get("device")):
         return result
@@ -145,7 +145,7 @@ def _from_packed(func: OpOverload, weight: WeightView, args: Any, kwargs: Any) -
 
 
 def _flattened(tensors: list[Tensor]) -> Tensor | None:
-    """DDP's `cat` of flat, detached tensors, if their dtype is too narrow for the packed ones."""
+    """Keeps every bit in DDP's `cat` of packed weights of 16-bit dtype. None for another `cat`."""
     packed = [t for t in tensors if isinstance(t, WeightView) and t.store.mode == Packed.mode]
     if not packed or any(t.ndim != 1 or t.dtype != packed[0].dtype for t in tensors):
         return None

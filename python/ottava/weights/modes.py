@@ -49,7 +49,7 @@ def check_holdable(weight: Tensor, mode: str, name: str = "this weight") -> None
 
 
 def share(weight: Tensor) -> None:
-    """Notes a reader in high precision, such as a tied embedding, which needs more than codes."""
+    """Marks a weight that is also read in high precision, as by a tied embedding."""
     vars(weight)[_SHARED] = True
 
 

@@ -20,7 +20,7 @@ def forward_operand(weight: Tensor, recipe: str, transposed: bool = False) -> Op
 
 
 def backward_operand(weight: Tensor, recipe: str, transposed: bool = False) -> OperandParts:
-    """The same for dgrad: the transpose in FP8, or else the weight itself."""
+    """The `weight` and `weight_scales` of dgrad: the FP8 transpose, or else the weight itself."""
     return _operand(weight, recipe, not transposed, transposed)
 
 

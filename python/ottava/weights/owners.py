@@ -1,4 +1,4 @@
-"""Modules that own a held weight, if only as a tied embedding does."""
+"""Guards on the modules that own a cached or packed weight, tied embeddings included."""
 
 import weakref
 from collections.abc import Callable, Iterator
@@ -45,7 +45,7 @@ class _Apply:
 def moving_weights(module: nn.Module, function: Callable[[Tensor], Tensor]) -> Iterator[None]:
     """Hides a module's held weights from Module._apply, and converts them afterwards.
 
-    Its own way with a tensor subclass would drop their hooks and attributes.
+    Left to itself, it would replace such tensor subclasses, and drop their hooks and attributes.
     """
     parameters = own_parameters(module)
     held = {name: p for name, p in parameters.items() if isinstance(p, Float8Weight)}

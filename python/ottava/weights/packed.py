@@ -17,7 +17,7 @@ from ottava.weights.store import OperandParts, Store, WeightSpec, is_captured, i
 
 
 class Packed(Store):
-    """See src/kernels/weights/packed_codec.h.
+    """Holds codes and remainders; see src/kernels/weights/packed_codec.h.
 
     Every rounding is stochastic, so that small changes count. Its noise is drawn from the values,
     and so is the same on every replica and after a resume.
@@ -69,7 +69,7 @@ class Packed(Store):
             self.remainder, self.excursion = self.remainder.new_empty(0), None
 
     def need_remainder(self) -> None:
-        """For a weight that is about to train. One that was one byte lies on its codes."""
+        """Prepares for training: a one-byte weight gets a remainder of zeros."""
         self.excursion = None
         if not self.has_remainder:
             self._add_remainder(wide=not self.codes.is_meta)
@@ -199,7 +199,7 @@ class Packed(Store):
 
 
 def expose(stores: Sequence[Packed]) -> None:
-    """For code that takes the bytes themselves, on one device, and may change them unseen."""
+    """Prepares stores on one device for code that takes their bytes and may change them unseen."""
     chain.end()
     if is_captured(stores[0].device):
         for store in stores:

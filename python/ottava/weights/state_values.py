@@ -25,7 +25,7 @@ class _HostCopy:
         self._memory: Any = lambda: None
 
     def memory(self) -> UntypedStorage:
-        """The same for as long as anything uses it."""
+        """The host memory, which stays the same for as long as anything uses it."""
         memory: UntypedStorage | None = self._memory()
         if memory is None:
             memory = UntypedStorage(self.nbytes, device="cpu")

@@ -29,7 +29,7 @@ def weight_cast(recipe: str) -> str | None:
 
 @dataclass(frozen=True)
 class WeightSpec:
-    """How a tensor is quantised: as the matrix whose rows are all its leading axes."""
+    """How one weight is held. It is cast as the matrix whose rows are all its leading axes."""
 
     shape: tuple[int, ...]
     recipe: str
@@ -99,7 +99,7 @@ class Store(ABC):
         return [store.exact() for store in stores]
 
     def commit(self, values: Tensor, arithmetic: bool) -> None:  # noqa: B027
-        """Ends a write by arithmetic or by a copy, if `open` did not give the store's memory."""
+        """Ends a write by storing what `open` gave. `arithmetic` is False for a copy or a fill."""
 
     def set_width(self, wide: bool) -> None:
         """Changes the dither, and keeps the values."""

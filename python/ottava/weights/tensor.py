@@ -57,7 +57,7 @@ class Float8Weight(WeightView):
         return held
 
     def review_dither(self) -> None:
-        """Widens the dither if the values need it. Those of one byte are codes under any."""
+        """Widens the dither if the values need it. A one-byte weight lies on codes under any."""
         if not (self.store.spec.dither.wide or self.is_one_byte) and is_coarse(self.exact()):
             self.store.set_width(True)
 

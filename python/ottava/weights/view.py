@@ -10,7 +10,7 @@ from ottava.weights.store import OperandParts, Store, weight_cast
 
 
 class WeightView(WrapperTensor):
-    """What the code behind Float8Weight's operators needs of it."""
+    """The base of Float8Weight, with all that dispatch needs, so that neither imports the other."""
 
     store: Store
     is_whole: bool  # whether it is the store's tensor itself, and no other view of it
@@ -54,7 +54,7 @@ class WeightView(WrapperTensor):
         return self.store.unpack(dtype or self.dtype, span).as_strided(self.shape, self.stride())
 
     def exact(self) -> Tensor:
-        """The same with every bit, which for a packed weight takes fp32."""
+        """Reads with every bit, which for a packed weight takes fp32."""
         return self.read(torch.float32)
 
     def export(self) -> Tensor:

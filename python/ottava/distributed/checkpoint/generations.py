@@ -20,7 +20,7 @@ def data_file(rank: int) -> str:
 
 
 def numbered(root: Path) -> dict[Path, int]:
-    """Whatever has the name of a save, the latest first."""
+    """Each entry that is named like a save, with its number, the latest first."""
     matches = ((entry, _NAME.fullmatch(entry.name)) for entry in root.iterdir())
     found = ((entry, int(match[1])) for entry, match in matches if match)
     return dict(sorted(found, key=lambda pair: -pair[1]))
@@ -69,7 +69,7 @@ def remove(folder: Path) -> None:
 
 
 def is_ottavas(found: index.Index) -> bool:
-    """False for what other code wrote through torch.distributed.checkpoint."""
+    """Whether ottava wrote this index, rather than other code that uses PyTorch's checkpoints."""
     return found.has_checksums or (
         {"version", "extra"} <= found.entries.keys()
         and all(
@@ -88,7 +88,7 @@ def _is_marked(folder: Path) -> bool:
 
 
 def _is_version_1(folder: Path) -> bool:
-    """That version left no marker, but its index records the subfolder's name."""
+    """Recognises a save of version 1, which has no marker, by the folder's name in its index."""
     try:
         found = index.read(folder)
     except Exception:

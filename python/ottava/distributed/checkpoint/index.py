@@ -49,7 +49,7 @@ class Entry(NamedTuple):
 
 
 class Index(NamedTuple):
-    """`name` is the one that the folder had when it was written."""
+    """A save's table of contents. `name` is what its folder was called when it was written."""
 
     entries: dict[str, Entry]
     name: str
@@ -82,7 +82,7 @@ def write(folder: Path, entries: dict[str, Entry]) -> None:
 
 
 def read(folder: Path) -> Index:
-    """Runs no code from the file. A damaged one can raise any Exception."""
+    """Reads an index without running code from it. A damaged one can raise any Exception."""
     content = (folder / FILE).read_bytes()
     stream = io.BytesIO(content)
     saved = _Unpickler(stream).load()

@@ -30,7 +30,7 @@ from ottava.optim import AdamW, state
 
 
 def entries(optimizer: Optimizer, names: Mapping[Tensor, str]) -> dict[str, Any]:
-    """The live tensors, so that nothing is copied before it is written."""
+    """The entries to save. They hold the live tensors, so nothing is copied before writing."""
     inner = inner_optimizer(optimizer)
     flat: dict[str, Any] = {}
     is_ours = isinstance(inner, AdamW)
@@ -79,7 +79,7 @@ class StoredOptimizer:
             self._groups.append(loaded | {"params": [next(indices) for _ in group["params"]]})
 
     def load(self) -> None:
-        """Holds one parameter's state at a time beside the optimizer's own."""
+        """Loads one parameter's state at a time, so that the whole state never exists twice."""
         inner = self._inner
         parameters = [parameter for group in inner.param_groups for parameter in group["params"]]
         if isinstance(inner, AdamW):
@@ -100,7 +100,7 @@ class StoredOptimizer:
         return self._keys.get(f"state.{self._names[parameter]}", {})
 
     def _shards(self, parameter: Tensor) -> dict[Window, str]:
-        """The keys of the stored shards that this rank's needs."""
+        """The keys of the stored shards that overlap this rank's shard."""
         prefix, wanted = f"shard.{self._names[parameter]}", window(parameter)
         stored: dict[Any, str] = {
             tuple(map(tuple, json.loads(text))): key
@@ -123,7 +123,7 @@ class StoredOptimizer:
             self._reader.verify(key, parameter)
 
     def _local_state(self, parameter: Tensor) -> dict[str, Any]:
-        """This rank's part, on the host, in a form that the optimizer takes."""
+        """Reads this rank's part of a parameter's state to the host, as the optimizer takes it."""
         reader, shards, wanted = self._reader, self._shards(parameter), window(parameter)
         held = {name: reader.read(key, parameter) for name, key in self._values(parameter).items()}
         if isinstance(self._inner, AdamW) and wanted in shards:

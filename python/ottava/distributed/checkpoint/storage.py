@@ -53,7 +53,7 @@ def on_every_rank(work: Callable[[], Result]) -> list[Result]:
 
 
 def write(root: Path, flat: dict[str, Any], extra: Mapping[str, Any]) -> None:
-    """Every rank gives its entries. Each is stored once, under its key, whatever the mesh."""
+    """Saves the entries of all ranks. Each is stored once, under its key, whatever the mesh."""
     rank = dist.get_rank() if dist.is_initialized() else 0
     if rank == 0:
         flat = flat | {"version": VERSION, "extra": tuple(extra.items())}
@@ -202,7 +202,7 @@ class Reader:
             self._load(piece)
 
     def read(self, key: str, like: Any = None) -> Any:
-        """An entry, on the host. Of a tensor with the shape of `like`, only this rank's part."""
+        """Reads an entry to the host: this rank's part if it has the shape of `like`, else all."""
         wanted = self._window(key, like)
         pieces = self._pieces(key, wanted)
         if wanted is None:

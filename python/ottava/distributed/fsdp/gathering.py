@@ -31,15 +31,16 @@ from ottava.recipe import Cast
 from ottava.weights import Float8Weight
 from ottava.weights.cached import Cached, Reuse
 
-Payload = Block | None  # the codes under this block shape, or for None the exact values
+# What one all-gather brings: the codes under this block shape, or for None the exact values.
+Content = Block | None
 
 
 @dataclass
 class _GatherHistory:
     """What is known of a layer from its earlier gathers."""
 
-    exact_in: set[bool] = field(default_factory=set)  # the passes that read its values
-    payload_count: int = 0  # FSDP2 sizes its buffers once
+    exact_in: set[bool] = field(default_factory=set)  # passes that read values; True is backward
+    carried_count: int = 0  # the orientations in FSDP2's collective, whose buffers are sized once
 
 
 _histories: "weakref.WeakKeyDictionary[nn.Module, _GatherHistory]" = weakref.WeakKeyDictionary()
@@ -62,7 +63,7 @@ _LONE_ORIENTATION = (
 
 
 class _Gather:
-    """One gather of one weight: the payloads in FSDP2's collective, and any others beside it."""
+    """One gather of one weight: what FSDP2's collective carries, and what travels beside it."""
 
     def __init__(
         self, shard: Shard, local: Tensor, dtype: torch.dtype, unit: Unit, history: _GatherHistory
@@ -71,27 +72,27 @@ class _Gather:
         self.in_backward = is_in_backward()
         self.scales = shard.scales
         self.carried: list[Block] = []
-        self.beside: dict[Payload, tuple[Tensor, Any]] = {}
+        self.beside: dict[Content, tuple[Tensor, Any]] = {}
         self.local = local
-        self.is_copy = False  # of an offloaded shard, whose device memory must go again
+        self.is_copy = False  # whether `local` copies an offloaded shard, and must be freed
         # The group's ranks start their gathers in one order, so a count names this among them.
         group = shard.split.group
         _started[group] = _started.get(group, 0) + 1
         self.ranks = Rendezvous(group, local.device, str(_started[group]))
 
-    def start(self, payload: Payload) -> None:
+    def start(self, content: Content) -> None:
         split = self.shard.split
         chunk = (
-            split.padded(self.local, self.dtype) if payload is None else self.shard.codes[payload]
+            split.padded(self.local, self.dtype) if content is None else self.shard.codes[content]
         )
         chunks = chunk.new_empty(split.group.size(), *split.chunk)
         work = dist.all_gather_into_tensor(
             chunks.view(-1), chunk.view(-1), split.group, async_op=True
         )
-        self.beside[payload] = chunks, work
+        self.beside[content] = chunks, work
 
-    def finish(self, payload: Payload) -> Tensor:
-        chunks, work = self.beside.pop(payload)
+    def finish(self, content: Content) -> Tensor:
+        chunks, work = self.beside.pop(content)
         work.wait()
         return _used_here(chunks).movedim(0, self.shard.split.axis).contiguous()
 
@@ -105,20 +106,20 @@ class _Unsharded:
     def receive(self, gather: _Gather, outputs: tuple[Tensor, ...]) -> None:
         self.gather = gather
         self.owned.clear()
-        self._matrices: dict[Payload, Tensor] = {
-            payload: gather.shard.split.unpadded(output)
-            for payload, output in zip(gather.carried, outputs, strict=True)
+        self._matrices: dict[Content, Tensor] = {
+            block: gather.shard.split.unpadded(output)
+            for block, output in zip(gather.carried, outputs, strict=True)
         }
         if gather.is_copy:
             self.owned += [gather.local, *gather.shard.codes.values()]
         for tensor in (*self.owned, *gather.scales.values()):
             _used_here(tensor)
-        for payload in list(gather.beside):
-            self._keep(payload)
+        for content in list(gather.beside):
+            self._keep(content)
 
     def operand(self, transposed: bool) -> tuple[Tensor, Tensor]:
-        payload = block_of(self.gather.shard.cast, transposed)
-        codes, scales = self._matrix(payload), self.gather.scales[payload]
+        block = block_of(self.gather.shard.cast, transposed)
+        codes, scales = self._matrix(block), self.gather.scales[block]
         return (codes.t(), scales.t()) if transposed else (codes, scales)
 
     def tensors(self) -> list[Tensor]:
@@ -127,45 +128,45 @@ class _Unsharded:
     def values(self) -> Tensor:
         return self._matrix(None).view(self.gather.shard.split.shape)
 
-    def _matrix(self, payload: Payload) -> Tensor:
+    def _matrix(self, content: Content) -> Tensor:
         carried = self._matrices[self.gather.carried[0]]
         if carried.numel() and not carried.untyped_storage().nbytes():
             raise RuntimeError("FSDP2 has freed this gathered weight: unshard() its module first")
         gather = self.gather
-        if payload is None and payload not in self._matrices:
+        if content is None and content not in self._matrices:
             if not gather.ranks.all_ask("values", _READ_WAIT):
                 raise RuntimeError(_LONE_READ)
             gather.history.exact_in.add(gather.in_backward)
             self.fetch([None])
-        elif payload not in self._matrices:
+        elif content not in self._matrices:
             if not gather.unit.gathered[0].gather.ranks.all_ask("orientations"):
                 raise RuntimeError(_LONE_ORIENTATION)
             # In one order, whichever of the unit's layers a rank runs first.
             gather.unit.wants_both.add(gather.in_backward)
             for weight in gather.unit.gathered:
                 weight.fetch(weight.gather.shard.codes)
-        return self._matrices[payload]
+        return self._matrices[content]
 
-    def fetch(self, payloads: Iterable[Payload]) -> None:
-        for payload in payloads:
-            if payload not in self._matrices:
-                self.gather.start(payload)
-                self._keep(payload)
+    def fetch(self, contents: Iterable[Content]) -> None:
+        for content in contents:
+            if content not in self._matrices:
+                self.gather.start(content)
+                self._keep(content)
 
-    def _keep(self, payload: Payload) -> None:
-        self.owned.append(self.gather.finish(payload))
-        self._matrices[payload] = self.gather.shard.split.unpadded(self.owned[-1])
+    def _keep(self, content: Content) -> None:
+        self.owned.append(self.gather.finish(content))
+        self._matrices[content] = self.gather.shard.split.unpadded(self.owned[-1])
 
 
 def _used_here(tensor: Tensor) -> Tensor:
-    """FSDP2 prepares a gather on a stream of its own, whose allocator must wait for this one."""
+    """Keeps the allocator of FSDP2's own stream from reusing a tensor while this one reads it."""
     if tensor.is_cuda:
         tensor.record_stream(torch.cuda.current_stream())
     return tensor
 
 
 def _shard(unit: Unit, module: nn.Module, weight: Float8Weight, shape: torch.Size) -> Shard | None:
-    """None for a weight that is not gathered in FP8."""
+    """The weight's Shard, made on first use, or None if it is not gathered in FP8."""
     store = weight.store
     if not isinstance(store, Cached):
         raise RuntimeError(
@@ -194,7 +195,7 @@ def shard_usage(store: Cached) -> tuple[Reuse, int]:
 def pre_all_gather(
     weight: Float8Weight, mesh: DeviceMesh, shape: torch.Size, module: nn.Module, policy: Any
 ) -> tuple[tuple[Tensor, ...], _Gather | None]:
-    """This rank's payloads, each of the padded shard's shape."""
+    """This rank's tensors for FSDP2's all-gather, each of the padded shard's shape."""
     unit = unit_of(module)
     shard = _shard(unit, module, weight, shape)
     store, local, dtype = weight.store, weight.read(), policy.param_dtype or weight.dtype
@@ -212,17 +213,17 @@ def pre_all_gather(
     gather = _Gather(shard, local, dtype, unit, history)
     gather.is_copy = unit.is_offloaded and not any(store is s for s in _stores(module))
     own = block_of(shard.cast, store.spec.transposed != gather.in_backward)
-    payloads: list[Block] = list(dict.fromkeys([own, *shard.codes]))
-    history.payload_count = history.payload_count or (
+    blocks = list(dict.fromkeys([own, *shard.codes]))
+    history.carried_count = history.carried_count or (
         2 if unit.always_needs_both and mesh.size() > 1 else 1
     )
-    gather.carried = payloads[: history.payload_count]
+    gather.carried = blocks[: history.carried_count]
     if unit.needs_both(gather.in_backward, not all(w.requires_grad for w in module.weights())):
-        for payload in payloads[history.payload_count :]:
-            gather.start(payload)
+        for block in blocks[history.carried_count :]:
+            gather.start(block)
     if gather.in_backward in history.exact_in:
         gather.start(None)
-    return tuple(shard.codes[payload] for payload in gather.carried), gather
+    return tuple(shard.codes[block] for block in gather.carried), gather
 
 
 def post_all_gather(
@@ -267,7 +268,7 @@ def _stores(layer: nn.Module) -> Iterator[object]:
 
 @never_compiled
 def _settle(model: nn.Module, *_: object) -> None:
-    """Every rank lists the same weights, also if FSDP2 has replaced only some ranks' stores."""
+    """Agrees on all scales. Ranks list the same weights, even if FSDP2 replaced some stores."""
     finish_setup(model)
     known = [
         (shard, weight.store, weight.read())

@@ -1,4 +1,4 @@
-"""Starting a collective that no schedule foresaw only once every rank has asked for it.
+"""Holds an unscheduled collective back until every rank has asked for it.
 
 The ranks count themselves in the process group's key-value store, which unlike a collective can be
 left again. So a rank that asks alone gets an error, and the others never notice.
@@ -19,7 +19,7 @@ _MET, _ABANDONED = "met", "abandoned"
 
 
 class Rendezvous:
-    """Made by all ranks at one point of their schedule, under a name that is new to the group."""
+    """A meeting point. All ranks make it at the same step, under a name new to the group."""
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device, name: str) -> None:
         self._group, self._device, self._name = group, device, name

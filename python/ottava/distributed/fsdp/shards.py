@@ -104,7 +104,7 @@ class Shard:
         self._gathers += 1
 
     def reuse(self) -> Reuse:
-        """Waits for the device."""
+        """Counts the gathers that reused the codes, and the casts. Waits for the device."""
         casts = int(self.casts)
         return Reuse(max(self._gathers - casts, 0), casts)
 

@@ -60,7 +60,7 @@ def units_in(model: nn.Module) -> list[Unit]:
 
 
 def unit_of(layer: nn.Module) -> Unit:
-    """Of a module whose cached or packed weight FSDP2 has sharded."""
+    """The unit in which FSDP2 has sharded this module's cached or packed weight."""
     if layer not in _by_layer:
         modules = all_sharded_modules()  # keeps a discarded model's units alive meanwhile
         for unit in _units(modules):

@@ -34,7 +34,7 @@ def all_reduce_in_fp16(flat: Tensor, group: dist.ProcessGroup, factor: float = 1
 
 
 def _factor(op: Any, group: dist.ProcessGroup) -> float:
-    """What one of FSDP2's reductions multiplies the sum by. In fp16 that could underflow."""
+    """What a reduction multiplies its sum by. Decoding applies it, since fp16 could underflow."""
     if op == dist.ReduceOp.AVG:
         return 1 / group.size()
     return 1 if op == dist.ReduceOp.SUM else float(op.__getstate__()[1])
@@ -80,7 +80,7 @@ def _all_reduce(tensor: Tensor, group: dist.ProcessGroup, op: Any, async_op: boo
 
 
 class _Reduced(InterceptingTensor):
-    """FSDP2's buffer, through which we reach that reduction where torch has no hook for it."""
+    """FSDP2's buffer, which intercepts HSDP's all-reduce where torch has no hook for that."""
 
     @staticmethod
     def intercept(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -47,7 +47,7 @@ class Ranks:
         self.summed: dict[Tensor, dist.ProcessGroup] = {}
 
     def place(self, parameter: Tensor, info: StateInfo, held: dict[str, Any]) -> None:
-        """Fills in what a parameter's info, and the state that it is to get, owe to other ranks."""
+        """Records how a parameter is spread over the ranks, in its info and in its new state."""
         if self.stages and (tied := self.summed.get(parameter)):
             pipeline = set(dist.get_process_group_ranks(self.stages))
             info.norm_weight = 1 / len(pipeline.intersection(dist.get_process_group_ranks(tied)))
@@ -87,7 +87,7 @@ class Ranks:
             sum_over(gradients, group, uses_fp16(groups))
 
     def squared_norm(self, batches: list[Batch], device: torch.device) -> Tensor:
-        """Of the gradients of all ranks."""
+        """The squared norm of the gradients of all ranks."""
         by_share = torch.zeros(len(self.shares), dtype=torch.float64, device=device)
         for batch in batches:
             batch.add_squared_norm(by_share[batch.members.share])
@@ -101,7 +101,7 @@ class Ranks:
 
     @staticmethod
     def hold_in_fp16(gradient: Tensor) -> None:
-        """`grads="fp16"` for a shard. FSDP2 and autograd go on adding to it in place."""
+        """Encodes a shard's gradient as scaled fp16. FSDP2 and autograd go on adding to it."""
         local = local_gradient(gradient)
         if isinstance(gradient, DTensor) and type(local) is Tensor:
             if local.is_cpu and gradient.device_mesh.device_type == "cuda":
@@ -121,7 +121,7 @@ class Ranks:
 
     @staticmethod
     def own_parts(states: dict[Tensor, Any]) -> dict[Tensor, Any]:
-        """Of the states in a checkpoint."""
+        """This rank's part of each state in a checkpoint."""
         return {parameter: to_local(saved, parameter) for parameter, saved in states.items()}
 
 
@@ -136,7 +136,7 @@ def _summed(values: Tensor, group: dist.ProcessGroup) -> Tensor:
 
 
 def local_gradient(gradient: Any) -> Tensor:
-    """This rank's part, once any collective that makes it has ended."""
+    """This rank's part of a gradient, once any collective that makes it has ended."""
     if not isinstance(gradient, DTensor):
         return gradient  # type: ignore[no-any-return]
     if wait := getattr(local_part(gradient), "trigger_wait", None):
@@ -164,7 +164,7 @@ def _relabel_as_summed(parameter: DTensor) -> list[dist.ProcessGroup]:
 
 
 def ranks_of(optimizer: torch.optim.Optimizer) -> Ranks | None:
-    """None for an optimizer that is not ottava's. Also tells one that it steps a partition."""
+    """The Ranks of ottava's AdamW, or None for another. Under ZeRO it learns its partition."""
     inner = inner_optimizer(optimizer)
     if not isinstance(inner, AdamW):
         return None
@@ -188,5 +188,5 @@ def _before_any_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 
 @cache
 def _watch_partitions() -> None:
-    """Inside a ZeroRedundancyOptimizer, ours would otherwise clip by a part of the norm."""
+    """Detects a ZeroRedundancyOptimizer around ours, which would clip by a part of the norm."""
     register_optimizer_step_pre_hook(_before_any_step)

@@ -17,7 +17,7 @@ from ottava.optim import state
 
 
 def first_element(parameter: DTensor) -> int:
-    """Numbers the shards' elements without overlap; for shards of rows, as in the whole tensor."""
+    """This shard's offset in a numbering without overlap; for row shards, the whole tensor's."""
     sizes, offsets = window(parameter)
     shape = parameter.shape
     return sum(
@@ -35,7 +35,7 @@ def placed_like(parameter: Tensor, local: Tensor) -> Tensor:
 
 
 def to_portable(held: state.State, parameter: Tensor) -> state.State:
-    """From the optimizer's own form."""
+    """Decodes a shard's state into moments under torch's names, placed as the parameter is."""
     local = local_part(parameter)
     decoded = state.to_torch(held, local.shape, local.device)
     moments = {
@@ -45,7 +45,7 @@ def to_portable(held: state.State, parameter: Tensor) -> state.State:
 
 
 def to_local(saved: Any, parameter: Tensor) -> Any:
-    """This rank's part of a saved state, which may be sharded, or whole in either form."""
+    """This rank's part of a saved state, which may be sharded or whole, ours or torch's."""
     if not isinstance(saved, Mapping):
         return saved
     # A flattened state dict has an empty dict for each live name that it did not store.

@@ -37,7 +37,7 @@ class Operand(NamedTuple):
         return Operand(self.data.narrow(0, first, count), scales, self.cast)
 
     def laid_out(self) -> "Operand":
-        """Laid out so that several GEMMs need not each transpose it."""
+        """Puts transposed codes in the operand layout once, so that each GEMM need not."""
         if self.scales is None or self.data.is_contiguous():
             return self
         return Operand(ops.to_operand_layout(self.data, self.scales, self.cast), None, self.cast)

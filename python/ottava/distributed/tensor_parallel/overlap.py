@@ -19,22 +19,22 @@ class Gather(Exchange):
     def __init__(self, local: Operand, group: dist.ProcessGroup, same_scales: bool = False) -> None:
         super().__init__(group)
         self.cast = local.cast
-        self.data = self._slots(local.data)
+        self.data = self._with_room_for_all(local.data)
         self.scales = None
         travelling = [self.data]
         if local.scales is not None and same_scales:
             self.scales = local.scales.expand(self.size, -1, -1)
         elif local.scales is not None:
-            self.scales = self._slots(local.scales)
+            self.scales = self._with_room_for_all(local.scales)
             travelling.append(self.scales)
         own = [part[self.rank] for part in travelling]
         for destination, source in self.rounds():
             self.start(destination, own, source, (part[source] for part in travelling))
 
-    def _slots(self, local: Tensor) -> Tensor:
-        slots = local.new_empty(self.size, *local.shape)
-        slots[self.rank].copy_(local)
-        return slots
+    def _with_room_for_all(self, local: Tensor) -> Tensor:
+        chunks = local.new_empty(self.size, *local.shape)
+        chunks[self.rank].copy_(local)
+        return chunks
 
     def chunk(self, rank: int) -> Operand:
         scales = None if self.scales is None else self.scales[rank]
@@ -77,7 +77,7 @@ class Scatter(Exchange):
         multiply(self._terms[self.rank], chunks[self.rank], b_t, bias, precision=dtype, gemm=gemm)
 
     def result(self) -> Tensor:
-        """The terms are added in fp32, in the order of the ranks."""
+        """Waits for the other ranks' terms, and adds all in fp32, in the order of the ranks."""
         self.wait()
         return self._terms.sum(0, dtype=self._terms.dtype)
 
@@ -98,7 +98,7 @@ def all_gather_matmul(
         b: [K, N]; likewise.
         bias: N elements.
         group: the ranks; by default all of them.
-        dtype: of the product.
+        dtype: of the result.
     """
     group = as_group(group)
     a, b = _checked(a, b, bias, dtype)
@@ -108,16 +108,16 @@ def all_gather_matmul(
         raise ValueError(f"blocks of {height} rows cannot be joined after {rows} rows")
 
     gather = Gather(local, group)
-    product = torch.empty(
+    result = torch.empty(
         gather.size * a.shape[0], *a.shape[1:-1], b.shape[1], dtype=dtype, device=a.device
     )
-    gather.multiply(product.unflatten(0, (gather.size, a.shape[0])), _operand(b.t()), bias)
+    gather.multiply(result.unflatten(0, (gather.size, a.shape[0])), _operand(b.t()), bias)
     assert gather.scales is not None
-    codes = gather.data.view(*product.shape[:-1], a.shape[-1])
+    codes = gather.data.view(*result.shape[:-1], a.shape[-1])
     if rows == 0:
-        return product, sibling(a, codes, a.scales, local.block)
+        return result, sibling(a, codes, a.scales, local.block)
     block = rows if height == -1 else height, width
-    return product, sibling(a, codes, gather.scales.flatten(0, 1), block)
+    return result, sibling(a, codes, gather.scales.flatten(0, 1), block)
 
 
 def matmul_reduce_scatter(

@@ -72,7 +72,7 @@ class Plan:
 
     @property
     def padded_rows(self) -> int:
-        """Enough that no block of tokens straddles two ranks."""
+        """One rank's rows, padded so that no block of tokens straddles two ranks."""
         casts = filter(None, (self.recipe.input, self.recipe.grad_output))
         step = math.lcm(*(side for cast in casts for side in as_block(cast.block)))
         return round_up(self.rows, step)
@@ -104,7 +104,7 @@ class Plan:
     def cast_own_tokens(
         self, tensor: Tensor, role: int, transposed: bool, sum_rows: bool = False
     ) -> CastResult:
-        """Ranks agree on any scale that spans their tokens, so that wgrad is one GEMM."""
+        """Casts this rank's tokens. Ranks agree on scales that span them, so wgrad is one GEMM."""
         matrix = tensor.reshape(self.rows, tensor.shape[-1])
         cast = cast_of(self.recipe.text, role)
         block = rules_of(cast).block if cast else None
@@ -160,14 +160,14 @@ class Plan:
         return Scatter(chunks, b_t, bias, self.group, (*self.tokens, features), self.dtype, gemm)
 
     def record(self, *amaxes: Tensor | None) -> None:
-        """Takes an amax for each operand. Only backward records, so evaluation changes nothing."""
+        """Records each operand's amax. Only backward does, so evaluation changes nothing."""
         for role, amax in enumerate(amaxes):
             if amax is not None and self.state is not None:
                 self.state[role, history_layout(self.recipe.text).observed].clamp_(min=amax[0])
 
 
 class _TransposedGather:
-    """An all-gather of the [features, tokens] operand of dW."""
+    """An all-gather of the [features, tokens] operand of wgrad."""
 
     def __init__(self, plan: Plan, local: Operand, direct: Gather | None = None) -> None:
         self._plan, self._local = plan, local

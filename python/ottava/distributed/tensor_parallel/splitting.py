@@ -24,7 +24,7 @@ def adapt(parallel: ModuleType) -> None:
 
 
 def _keeping_mode(split: Callable[..., nn.Module]) -> Callable[..., nn.Module]:
-    """Makes a style split a weight's values, and hold and round its part as the whole was."""
+    """Makes a style split a weight's values, and give the shard the whole's mode and dither."""
 
     @wraps(split)
     def apply(style: object, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:

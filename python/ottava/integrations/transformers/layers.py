@@ -47,7 +47,7 @@ def register() -> None:
 
 
 def _conv1d_class() -> Any:
-    """None until its module is imported, before which no model can hold one."""
+    """transformers' Conv1D, or None until that is imported, when no model can hold one."""
     return getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
 
 

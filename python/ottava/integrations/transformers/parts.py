@@ -17,7 +17,7 @@ def register() -> None:
 
 
 def _uncalled_layers(module: nn.Module) -> Iterator[tuple[nn.Module, str]]:
-    """Mamba's mixer multiplies by the weight of this layer itself."""
+    """Finds Mamba's `dt_proj`, whose weight the mixer multiplies by without calling the layer."""
     is_mamba = any(
         cls.__module__.startswith("transformers.") and cls.__name__.endswith("MambaMixer")
         for cls in type(module).__mro__
@@ -28,7 +28,7 @@ def _uncalled_layers(module: nn.Module) -> Iterator[tuple[nn.Module, str]]:
 
 
 def _heads_and_routers(module: Any) -> Iterator[tuple[nn.Module, str]]:
-    """Their errors would go straight into a softmax."""
+    """Finds output heads and routers, whose errors would go straight into a softmax."""
     if not _is_pretrained(module):
         return
     if (head := module.get_output_embeddings()) is not None:

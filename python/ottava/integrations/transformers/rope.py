@@ -26,7 +26,7 @@ def _is_unpatched(function: Any) -> bool:
 
 
 class _Namespace(dict[str, Any]):
-    """A module's globals as they are at each look-up, but for one."""
+    """A live view of a module's globals, in which only RoPE is ours."""
 
     def __init__(self, module: dict[str, Any]) -> None:
         super().__init__({"__builtins__": module["__builtins__"], "__name__": module["__name__"]})
