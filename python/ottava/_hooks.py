@@ -19,7 +19,7 @@ adapters: dict[str, str] = {}  # for another library's module, the "module:funct
 _loaded: dict[str, tuple[ModuleType, str]] = {}
 
 
-def call(hook: str, *arguments: Any) -> Any:
+def call(hook: str, *arguments: object) -> Any:
     """Runs the function behind a hook, also in compiled code."""
     _load(hook)
     module, name = _loaded[hook]
@@ -41,10 +41,10 @@ def start_adapters() -> None:
         after_import(name, lambda module, adapter=adapter: resolve_name(adapter)(module))  # type: ignore[misc]
 
 
-def lazy_names(package: str, homes: dict[str, str]) -> Callable[[str], Any]:
+def lazy_names(package: str, homes: dict[str, str]) -> Callable[[str], object]:
     """A package's `__getattr__`, which imports each name from its home module on first use."""
 
-    def find(name: str) -> Any:
+    def find(name: str) -> object:
         if name not in homes:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
         home = import_module(f"{package}.{homes[name]}")

@@ -3,7 +3,6 @@
 import sys
 from importlib import import_module
 from types import ModuleType
-from typing import Any
 
 _HOMES = {
     "ottava.linear": "ottava.nn.linear",
@@ -14,7 +13,7 @@ _HOMES = {
 
 
 class _Moved(ModuleType):
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("_"):  # code that inspects every module must not import the home
             raise AttributeError(name)
         return getattr(import_module(_HOMES[self.__name__]), name)

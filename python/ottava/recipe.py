@@ -168,7 +168,7 @@ class Recipe:
     def __str__(self) -> str:
         return next((name for name in RECIPES if Recipe.named(name) == self), self.text)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Recipe.named, (self.text,)
 
 
@@ -182,7 +182,7 @@ def as_recipe(recipe: str | Recipe) -> Recipe:
 
 @cache
 def _resolve(text: str, device: torch.device) -> str:
-    return text if device.type == "meta" else str(ops.resolve_recipe(text, device))
+    return text if device.type == "meta" else ops.resolve_recipe(text, device)
 
 
 @constant_when_compiled

@@ -158,7 +158,7 @@ class Float8Tensor:
             f"device={self.device})"
         )
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {
             "version": _STORED_VERSION,
             "layout": (self.codes, self.scales, self._block),
@@ -269,5 +269,5 @@ def matmul(
             raise ValueError("matmul has no gradient: detach its arguments, or use ottava.Linear")
     if a.ndim == 0 or b.ndim != 2 or a.shape[-1] != b.shape[0]:
         raise ValueError(f"cannot multiply shapes {tuple(a.shape)} and {tuple(b.shape)}")
-    product: Tensor = ops.matmul(*as_operand(a), *as_operand(b.t()), bias, dtype)
-    return product.view(*a.shape[:-1], b.shape[1])
+    result = ops.matmul(*as_operand(a), *as_operand(b.t()), bias, dtype)
+    return result.view(*a.shape[:-1], b.shape[1])

@@ -3,14 +3,13 @@
 import inspect
 from collections.abc import Callable, Collection
 from functools import wraps
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ottava._torch.dispatch import tree_leaves
 
-Shapes = Callable[..., Any]
+Shapes = Callable[..., object]
 
 
 def register_fake(name: str, on_host: Collection[str] = ()) -> Callable[[Shapes], Shapes]:
@@ -24,7 +23,7 @@ def register_fake(name: str, on_host: Collection[str] = ()) -> Callable[[Shapes]
         signature = inspect.signature(shapes)
 
         @wraps(shapes)
-        def checked(*arguments: Any, **keywords: Any) -> Any:
+        def checked(*arguments: object, **keywords: object) -> object:
             named = signature.bind(*arguments, **keywords).arguments
             places = [
                 (key, leaf.device.type == "meta")

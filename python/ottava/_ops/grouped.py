@@ -12,13 +12,13 @@ from ottava._ops.layout import empty_gradient
 
 
 @torch.library.impl("ottava::grouped_linear", "CompositeImplicitAutograd")
-def _(input: Tensor, weight: Tensor, offsets: Tensor, *others: Any) -> Any:
+def _(input: Tensor, weight: Tensor, offsets: Tensor, *others: object) -> object:
     require_tensors(input=input, weight=weight, offsets=offsets)
     return _hooks.call("grouped_linear", input, weight, offsets, *others)
 
 
 @register_fake("ottava::grouped_forward", on_host=["offsets"])
-def _(input: Tensor, weight: Tensor, scales: Tensor | None, *arguments: Any) -> Any:
+def _(input: Tensor, weight: Tensor, scales: Tensor | None, *arguments: Any) -> tuple[Tensor, ...]:
     return ops.linear_forward(input, weight, scales, None, None, *arguments[-4:])  # the same shapes
 
 

@@ -27,7 +27,7 @@ class _Sink:
         """The file's owner flushes it."""
 
 
-def dump(value: Any, file: IO[bytes]) -> int:
+def dump(value: object, file: IO[bytes]) -> int:
     """Appends a torch.save archive to the file, and returns the CRC-32 of its bytes."""
     sink: Any = _Sink(file)
     torch.save(value, sink)

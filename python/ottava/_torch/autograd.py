@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function, Variable, forward_ad
 
-Pack = Callable[[Tensor], Any]
+Pack = Callable[[Tensor], object]
 Unpack = Callable[[Any], Tensor]
 
 
@@ -23,7 +23,7 @@ def needs_autograd() -> bool:
     return True
 
 
-def apply(function: Any, *arguments: Any) -> Any:
+def apply(function: Any, *arguments: object) -> Any:
     """`function.apply` without its slow support for torch.func, which `needs_autograd` refuses."""
     if torch.compiler.is_compiling():
         return function.apply(*arguments)

@@ -7,7 +7,7 @@ import torch
 from torch._C._dynamo import eval_frame
 from torch._compile import _disable_dynamo
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
 def constant_when_compiled(function: Function) -> Function:

@@ -1,5 +1,6 @@
 """What a tensor subclass needs to know of the operators that reach it."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -14,6 +15,9 @@ from torch.utils._pytree import register_pytree_node, tree_leaves, tree_map_only
 __all__ = ["OpOverload", "register_pytree_node", "tree_leaves", "tree_map_only"]
 
 aten: Any = torch.ops.aten
+# What an operator is called with. The types depend on its schema.
+Arguments = Sequence[Any]
+Keywords = dict[str, Any]
 
 # Some public calls reach the dispatcher as these private operators.
 TO_COPY = aten._to_copy
@@ -60,7 +64,7 @@ def is_separable(func: OpOverload) -> bool:
     return over_lists and func._overloadname != "Tensor"
 
 
-def written_tensors(func: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+def written_tensors(func: OpOverload, args: Arguments, kwargs: Keywords) -> list[Tensor]:
     """The arguments that a call changes."""
     return [
         tensor

@@ -58,7 +58,7 @@ class ParameterGroup:
             yield each._module_info.module, each._sharded_local_tensor, each._orig_size
 
 
-def groups_of(modules: Iterable[nn.Module]) -> list[Any]:
+def groups_of(modules: Iterable[nn.Module]) -> list[object]:
     """FSDP2's own parameter groups in these modules, each once, for `ParameterGroup` to wrap."""
     states = (module._get_fsdp_state() for module in modules if isinstance(module, FSDPModule))
     return list(dict.fromkeys(filter(None, (state._fsdp_param_group for state in states))))

@@ -12,7 +12,7 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
-def forward_hooks(module: nn.Module) -> Iterable[Callable[..., Any]]:
+def forward_hooks(module: nn.Module) -> Iterable[Callable[..., object]]:
     return module._forward_hooks.values()
 
 
@@ -31,13 +31,15 @@ def has_global_hooks() -> bool:
     )
 
 
-def has_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
+def has_hook(module: nn.Module, hook: object) -> bool:
     """Whether this runs before the module's forward or its loading, or after its saving."""
     tables = module._forward_pre_hooks, module._load_state_dict_pre_hooks, module._state_dict_hooks
     return any(getattr(each, "hook", each) is hook for table in tables for each in table.values())
 
 
-def apply_by_class(module: nn.Module, function: Callable[[Tensor], Tensor], recurse: bool) -> Any:
+def apply_by_class(
+    module: nn.Module, function: Callable[[Tensor], Tensor], recurse: bool
+) -> object:
     """Converts a module as `to` does, bypassing any `_apply` that was set on the instance."""
     return type(module)._apply(module, function, recurse)
 

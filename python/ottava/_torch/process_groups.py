@@ -1,6 +1,5 @@
 """What layers and optimizers must know of process groups, and the private members of those."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -30,7 +29,7 @@ def take_largest(values: Tensor, group: dist.ProcessGroup) -> None:
         dist.all_reduce(bits, dist.ReduceOp.MAX, group)
 
 
-def has_comm_hook(ddp: Any, hook: Callable[..., Any]) -> bool:
+def has_comm_hook(ddp: Any, hook: object) -> bool:
     return any(each is hook for each, _ in ddp._comm_hooks)
 
 

@@ -49,7 +49,9 @@ class InterceptingTensor(Tensor):
     """An ordinary tensor whose subclass sees each torch function that is called on it."""
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
             return cls.intercept(func, args, kwargs or {})
 
@@ -75,7 +77,7 @@ def _guard_data_assignment() -> None:
     _aten.impl("_has_compatible_shallow_copy_type", _can_take_data, "PythonTLSSnapshot")
 
 
-def _can_take_data(tensor: Tensor, data: Tensor) -> Any:
+def _can_take_data(tensor: Tensor, data: Tensor) -> object:
     if isinstance(data, WrapperTensor) and type(tensor) is not type(data):
         raise RuntimeError(
             f"incompatible tensor type: a {type(data).__name__} has no memory for another tensor "

@@ -1,5 +1,6 @@
 """Private members of tensors and Parameters, and private functions over lists of them."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -44,7 +45,7 @@ def jagged_axis(jagged: Any) -> int:
     return jagged._ragged_idx  # type: ignore[no-any-return]
 
 
-def gradient_hooks(parameter: Tensor) -> dict[int, Any]:
+def gradient_hooks(parameter: Tensor) -> dict[int, object]:
     """The live table of `register_post_accumulate_grad_hook`."""
     return parameter._post_accumulate_grad_hooks or {}
 
@@ -63,7 +64,7 @@ def gradient_node(parameter: Any) -> torch.autograd.graph.Node | None:
     return torch.autograd.graph.get_gradient_edge(parameter).node if in_graph else None
 
 
-def swap_contents(parameter: Any, other: nn.Parameter, attributes: dict[str, Any]) -> None:
+def swap_contents(parameter: Any, other: nn.Parameter, attributes: Mapping[str, object]) -> None:
     """Gives a Parameter the type and contents of `other`, and keeps its hooks and `attributes`.
 
     torch.utils.swap_tensors would refuse a Parameter that compiled code refers to weakly.

@@ -28,7 +28,7 @@ class Owner(NamedTuple):
     attribute: str
 
     @property
-    def weight(self) -> Any:
+    def weight(self) -> Tensor | None:
         """The weight, looked up anew since FSDP2 swaps it. None if it is parametrised."""
         own = vars(self.layer).get(self.attribute)
         return local_part(own_parameters(self.layer).get(self.attribute, own))  # type: ignore[arg-type]

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 from numbers import Real
-from typing import Any
 
 import torch
 from torch import nn
@@ -100,8 +99,8 @@ class Check:
             return self._audits[names, recipe]
 
     def _run(
-        self, owners: Sequence[Owner | None], stage: tracking.Stage, call: Callable[[], Any]
-    ) -> Any:
+        self, owners: Sequence[Owner | None], stage: tracking.Stage, call: Callable[[], object]
+    ) -> object:
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
                 "ottava.check reads results on the host, which a CUDA graph cannot capture: check "

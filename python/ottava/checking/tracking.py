@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -23,7 +23,7 @@ from ottava.checking.saved_tensors import follow_hooks
 
 Stage = Literal["weight", "shard", "forward", "backward"]
 # Runs an operator's call for these layers. None stands for one outside the model.
-Runner = Callable[[Sequence[Owner | None], Stage, Callable[[], Any]], Any]
+Runner = Callable[[Sequence[Owner | None], Stage, Callable[[], object]], object]
 
 
 class _Route(NamedTuple):
@@ -97,14 +97,16 @@ def _install() -> None:
 
 
 class _Interceptor:
-    def __init__(self, run: Callable[..., Any], parameters: Sequence[str], route: _Route) -> None:
+    def __init__(
+        self, run: Callable[..., object], parameters: Sequence[str], route: _Route
+    ) -> None:
         self._run, self._parameters, self._route = run, parameters, route
 
     def __hash__(self) -> int:
         return hash(self._run)  # an operator's hash is that of what it calls
 
     @never_compiled
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         call = partial(self._run, *args, **kwargs)
         if getattr(_thread, "is_inside", False):
             return call()
@@ -134,5 +136,5 @@ class _Interceptor:
         return call()
 
 
-def _listed(value: Any) -> Sequence[Any]:
+def _listed(value: object) -> Sequence[object]:
     return value if isinstance(value, list | tuple) else [value]

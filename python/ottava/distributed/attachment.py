@@ -1,7 +1,6 @@
 """attach: tells a model and its optimizer which ranks they work with."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -91,7 +90,7 @@ def _span_stages(
             held.info = None
 
 
-def _find_scales(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def _find_scales(model: nn.Module, state: dict[str, object], prefix: str, *_: object) -> None:
     """Gives scale states their wrappers' prefixes, as set_state_dict does for parameters only."""
     for name, module in model.named_modules():
         key = f"{name}.{STATE_KEY}".lstrip(".")

@@ -145,7 +145,7 @@ class RoutedExperts(Float8Layer):
         return f"experts={len(self.down_proj)}, recipe={self.recipe}"
 
 
-def _usual_gate(experts: Any, rows: Tensor) -> Any:
+def _usual_gate(experts: RoutedExperts, rows: Tensor) -> Tensor:
     first, second = rows.chunk(2, dim=-1)
     return experts.act_fn(first) * second
 

@@ -1,7 +1,7 @@
 """Fuses a model's known transformer blocks in place, by a change of class."""
 
 from functools import cache, wraps
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import nn
 
@@ -63,13 +63,13 @@ def _unfused_class(module: nn.Module) -> type[nn.Module] | None:
 
 
 @cache
-def _fused_class(original: Any) -> type[nn.Module]:
+def _fused_class(original: type[nn.Module]) -> type[nn.Module]:
     @wraps(original.forward)
-    def forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def forward(block: nn.Module, *args: object, **kwargs: object) -> object:
         return original.forward(rewired(block, original), *args, **kwargs)
 
     return derive(original, (original,), _blank_block, forward=forward, _is_fused=True)
 
 
-def _blank_block(original: Any) -> nn.Module:
+def _blank_block(original: type) -> nn.Module:
     return object.__new__(_fused_class(original))

@@ -55,7 +55,7 @@ def layers_obstacle(layers: Sequence[Any]) -> str | None:
     return None
 
 
-def activation_of(module: Any) -> str | None:
+def activation_of(module: object) -> str | None:
     """The name under which the gate kernel knows this activation, if it can stand in for it."""
     if not isinstance(module, nn.Module) or is_watched(module):
         return None

@@ -72,7 +72,7 @@ def normalize(input: Tensor, norm: Norm, layer: Linear | None = None) -> Normali
 
 class _GateFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, projected: Tensor, activation: str) -> Any:
+    def forward(ctx: Any, projected: Tensor, activation: str) -> Tensor:
         ctx.save_for_backward(projected)
         ctx.activation = activation
         return ops.gate_forward(projected, activation)

@@ -9,11 +9,13 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ottava import _hooks
 from ottava._torch.compiler import constant_when_compiled
 from ottava.fused.functional import Norm
+
+Forward = Callable[..., object]
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Attention:
 
     layer_names: tuple[str, ...]
     obstacle: Callable[[Any], str | None] | None = None
-    eager_forward: Callable[[Any], Any] | None = None
+    eager_forward: Callable[[Forward], Forward] | None = None
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,7 @@ def _registered_name(cls: Any) -> str | None:
 
 
 @cache
-def _name_if_unpatched(cls: Any, forward: Callable[..., Any]) -> str | None:
+def _name_if_unpatched(cls: type, forward: Forward) -> str | None:
     _hooks.call("integrations")
     name = f"{cls.__module__}.{cls.__qualname__}"
     if name not in _meanings or not is_from(cls.__module__.partition(".")[0], forward):
@@ -117,7 +119,7 @@ def _name_if_unpatched(cls: Any, forward: Callable[..., Any]) -> str | None:
     return name
 
 
-def is_from(package: str, function: Any) -> bool:
+def is_from(package: str, function: object) -> bool:
     """Whether a function and all that it wraps are the package's own, rather than a patch."""
     while function is not None:
         origin = getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0]
@@ -128,7 +130,7 @@ def is_from(package: str, function: Any) -> bool:
     return True
 
 
-def torch_norm(module: Any, input: Tensor) -> Norm:
+def torch_norm(module: nn.RMSNorm, input: Tensor) -> Norm:
     """What an nn.RMSNorm computes."""
     epsilon = torch.finfo(torch.float32).eps if module.eps is None else module.eps
     return Norm(module.weight, float(epsilon), 0.0, input.dtype)

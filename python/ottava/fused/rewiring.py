@@ -4,7 +4,7 @@ The block and its attention keep their code, and with it their masks, caches and
 Only their `self` is another object, so nothing in the model is changed, even for a moment.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from ottava._torch.modules import forward_hooks
 from ottava.fused.conditions import activation_of, are_local, is_watched, layers_obstacle, norm_of
 from ottava.fused.functional import Normalized, normalize, run_layers
 from ottava.fused.modules import mlp_group, shared_input
-from ottava.fused.registry import MLP, Attention, Block, Sublayer, meaning_of
+from ottava.fused.registry import MLP, Attention, Block, Forward, Sublayer, meaning_of
 
 
 class StandIn:
@@ -23,11 +23,11 @@ class StandIn:
 
     forward = None  # some trainers compare this, to checkpoint a layer only once
 
-    def __init__(self, module: nn.Module, children: dict[str, Callable[..., Any]]) -> None:
+    def __init__(self, module: nn.Module, children: dict[str, Forward]) -> None:
         self._stands_for = module
         self._children = children
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return self._children[name] if name in self._children else getattr(self._stands_for, name)
 
 
@@ -52,7 +52,7 @@ def sublayers_of(block: type[nn.Module]) -> tuple[Sublayer, ...]:
     return meaning.sublayers if isinstance(meaning, Block) else ()
 
 
-def _norm_alone(module: nn.Module, input: Tensor) -> Any:
+def _norm_alone(module: nn.Module, input: Tensor) -> object:
     known = norm_of(module, input)
     return module(input) if known is None else normalize(input, known).output
 
@@ -65,7 +65,7 @@ class _Projected:
         self.input: Tensor | None = input
         self.output: Tensor | None = output
 
-    def __call__(self, input: Tensor) -> Any:
+    def __call__(self, input: Tensor) -> object:
         output = self.output if input is self.input else self.layer(input)
         self.input = self.output = None
         return output
@@ -85,7 +85,7 @@ class _FusedSublayer:
         self.normalized = result if isinstance(result, Normalized) else None
         return result.output if isinstance(result, Normalized) else result
 
-    def run_module(self, *args: Any, **kwargs: Any) -> Any:
+    def run_module(self, *args: Any, **kwargs: Any) -> object:
         module, normalized, self.normalized = self.module, self.normalized, None
         input = args[0] if args else kwargs["hidden_states"]
         if not are_local(input, self.layers):
@@ -110,7 +110,7 @@ class _FusedSublayer:
         self, names: Sequence[str], input: Tensor, shared: Tensor | Normalized
     ) -> StandIn:
         outputs = run_layers(shared, self.layers)
-        children: dict[str, Callable[..., Any]] = {
+        children: dict[str, Forward] = {
             name: _Projected(layer, input, output)
             for name, layer, output in zip(names, self.layers, outputs, strict=True)
         }
@@ -122,7 +122,7 @@ class _FusedSublayer:
 
 def rewired(block: nn.Module, original: type[nn.Module]) -> Any:
     """The `self` with which the forward of the block's `original` class runs fused where it can."""
-    children: dict[str, Callable[..., Any]] = {}
+    children: dict[str, Forward] = {}
     for sublayer in sublayers_of(original):
         module = getattr(block, sublayer.module)
         layers, obstacle = group_of(module)

@@ -11,7 +11,7 @@ _ORIGINAL = "_original_class"
 
 
 def derive(
-    original: type, bases: tuple[type, ...], blank: Callable[[Any], nn.Module], **members: Any
+    original: type, bases: tuple[type, ...], blank: Callable[[Any], nn.Module], **members: object
 ) -> type[Any]:
     """A subclass of the same name, which is how transformers and Accelerate find modules.
 
@@ -23,7 +23,7 @@ def derive(
         members: its own attributes.
     """
 
-    def reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
+    def reduce(module: nn.Module, protocol: int) -> tuple[object, ...]:
         return blank, (original,), module.__getstate__()
 
     members |= {_ORIGINAL: original, "__reduce_ex__": reduce, "__module__": blank.__module__}

@@ -39,7 +39,7 @@ class Watch:
             _hook_optimizers()
             _watches[self] = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Watch, (self.module(),)  # a copy of the module gets a watch of its own
 
 
@@ -92,13 +92,13 @@ def _advance(layers: Iterable[Any]) -> None:
 
 
 @never_compiled
-def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     if (inner := inner_optimizer(optimizer)) is not optimizer:
         _inner_optimizers.add(inner)
 
 
 @never_compiled
-def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     with _watches_lock:
         watches = list(_watches)
     if not watches or optimizer in _inner_optimizers:

@@ -66,7 +66,7 @@ class FusedOptimizer(Optimizer):
 
     # Parameters
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
+    def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
         group = self.param_groups[-1]
         try:

@@ -38,7 +38,7 @@ def _merged_group(index: int, group: Group, saved: Any) -> Group:
     return group | {key: copy.deepcopy(value) for key, value in saved.items() if key not in ignored}
 
 
-def read_groups(saved: Any, groups: list[Group]) -> list[Group]:
+def read_groups(saved: object, groups: list[Group]) -> list[Group]:
     """The groups as they will be: the checkpoint's hyperparameters, and our own options."""
     if not isinstance(saved, Mapping) or not isinstance(saved.get("state"), Mapping):
         raise ValueError("it has no 'state'")
@@ -95,7 +95,7 @@ def count_states(saved: Mapping[str, Any]) -> int:
 class SavedStates(NamedTuple):
     ours: dict[Tensor, Any]  # for each parameter, unchecked; an empty dict if it had none
     users: dict[Tensor, dict[str, Any]]  # the user's keys in each parameter's state
-    others: dict[Any, Any]  # the user's entries that belong to no parameter
+    others: dict[object, object]  # the user's entries that belong to no parameter
 
 
 def read_states(saved: Mapping[str, Any], groups: list[Group]) -> SavedStates:

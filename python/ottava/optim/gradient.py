@@ -1,7 +1,7 @@
 """A gradient held as fp16 times an fp32 scale, which reads and writes as an ordinary tensor."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor
@@ -11,6 +11,9 @@ from ottava._ops.layout import FLOAT_DTYPES
 from ottava._torch.compiler import never_compiled
 from ottava._torch.dispatch import (
     UNSCALE,
+    Arguments,
+    Keywords,
+    OpOverload,
     aten,
     awaited,
     foreach,
@@ -76,8 +79,8 @@ class ScaledGradient(WrapperTensor):
     @classmethod
     @never_compiled
     def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
+        cls, func: OpOverload, types: object, args: Arguments = (), kwargs: Keywords | None = None
+    ) -> object:
         kwargs = kwargs or {}
         if func in _SHORTCUTS:
             result = _SHORTCUTS[func](*args, **kwargs)
@@ -119,10 +122,10 @@ class ScaledGradient(WrapperTensor):
         array.flags.writeable = False
         return array
 
-    def __deepcopy__(self, memo: Any) -> Tensor:
+    def __deepcopy__(self, memo: object) -> Tensor:
         return self.decode()
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return self.decode().__reduce_ex__(protocol)
 
     def __format__(self, spec: str) -> str:
@@ -132,7 +135,7 @@ class ScaledGradient(WrapperTensor):
         return f"ScaledGradient({self.decode()})"
 
 
-def _run_decoded(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _run_decoded(func: OpOverload, args: Arguments, kwargs: Keywords) -> object:
     decoded: dict[int, Tensor] = {}
 
     def decode_once(gradient: ScaledGradient) -> Tensor:
@@ -155,11 +158,11 @@ def _run_decoded(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
 # A shortcut returns NotImplemented for arguments that need the general path.
 
 
-def _is_whole(gradient: Any) -> bool:
+def _is_whole(gradient: object) -> bool:
     return isinstance(gradient, ScaledGradient) and gradient.covers_whole()
 
 
-def _is_addend(gradient: Any, other: Any) -> bool:
+def _is_addend(gradient: Tensor, other: object) -> bool:
     return (
         _is_whole(gradient)
         and type(other) is Tensor
@@ -169,7 +172,7 @@ def _is_addend(gradient: Any, other: Any) -> bool:
     )
 
 
-def _add(gradient: ScaledGradient, other: Any, *, alpha: float = 1.0) -> Any:
+def _add(gradient: ScaledGradient, other: Any, *, alpha: float = 1.0) -> object:
     if isinstance(other, ScaledGradient):
         other = other.decode(torch.float32)
     if not _is_addend(gradient, other):
@@ -178,14 +181,14 @@ def _add(gradient: ScaledGradient, other: Any, *, alpha: float = 1.0) -> Any:
     return gradient
 
 
-def _copy(gradient: ScaledGradient, source: Any, non_blocking: bool = False) -> Any:
+def _copy(gradient: ScaledGradient, source: Any, non_blocking: bool = False) -> object:
     if not _is_addend(gradient, source):
         return NotImplemented
     gradient.assign(source)
     return gradient
 
 
-def _zero(gradient: ScaledGradient) -> Any:
+def _zero(gradient: ScaledGradient) -> object:
     if not _is_whole(gradient):
         return NotImplemented
     gradient.payload.zero_()
@@ -193,8 +196,8 @@ def _zero(gradient: ScaledGradient) -> Any:
     return gradient
 
 
-def _rescale(operation: Callable[[Tensor, Any], Tensor]) -> Callable[..., Any]:
-    def shortcut(gradient: ScaledGradient, factor: Any) -> Any:
+def _rescale(operation: Callable[[Tensor, Tensor | float], Tensor]) -> Callable[..., object]:
+    def shortcut(gradient: ScaledGradient, factor: Tensor | float) -> object:
         if not _is_whole(gradient) or (isinstance(factor, Tensor) and factor.dim() > 0):
             return NotImplemented
         operation(gradient.scale, factor)
@@ -213,17 +216,17 @@ def _squared_norm(gradients: list[ScaledGradient]) -> Tensor:
 def _norm(
     gradient: ScaledGradient,
     ord: float = 2,
-    dim: Any = None,
+    dim: Sequence[int] | None = None,
     keepdim: bool = False,
     *,
     dtype: torch.dtype | None = None,
-) -> Any:
+) -> object:
     if ord != 2 or dim is not None or keepdim:
         return NotImplemented
     return _squared_norm([gradient]).sqrt_().to(dtype or gradient.dtype)
 
 
-def _unscale(gradients: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> Any:
+def _unscale(gradients: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> object:
     scaled = [each for each in gradients if isinstance(each, ScaledGradient)]
     plain = [each for each in gradients if not isinstance(each, ScaledGradient)]
     if not scaled:
@@ -236,19 +239,19 @@ def _unscale(gradients: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) 
     return None
 
 
-def _one_by_one(operation: Callable[..., Tensor], in_place: bool = True) -> Callable[..., Any]:
-    def shortcut(gradients: list[Tensor], *args: Any, **kwargs: Any) -> Any:
+def _one_by_one(operation: Callable[..., object], in_place: bool = True) -> Callable[..., object]:
+    def shortcut(gradients: list[Tensor], *args: object, **kwargs: object) -> object:
         results = [operation(gradient, *args, **kwargs) for gradient in gradients]
         return None if in_place else results
 
     return shortcut
 
 
-def _foreach_norm(gradient: Tensor, ord: float = 2, dtype: torch.dtype | None = None) -> Any:
+def _foreach_norm(gradient: Tensor, ord: float = 2, dtype: torch.dtype | None = None) -> object:
     return torch.linalg.vector_norm(gradient, ord, dtype=dtype)
 
 
-_SHORTCUTS: dict[Any, Callable[..., Any]] = {
+_SHORTCUTS: dict[OpOverload, Callable[..., object]] = {
     aten.add_.Tensor: _add,
     aten.copy_.default: _copy,
     aten.zero_.default: _zero,

@@ -193,7 +193,7 @@ def _format(parameter: Tensor, group: Group) -> state.StateFormat:
     return state.StateFormat(group["states"], bool(group["amsgrad"]), local_part(parameter).shape)
 
 
-def _conditions(signature: object, parameter: Tensor, group: Group) -> tuple[Any, ...]:
+def _conditions(signature: object, parameter: Tensor, group: Group) -> tuple[object, ...]:
     storage = options.storage_options(group)
     return signature, id(parameter), geometry(local_part(parameter)), storage
 

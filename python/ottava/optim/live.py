@@ -22,7 +22,7 @@ from ottava.optim.state import KEYS, TORCH_MOMENTS, StateFormat
 class StateInfo:
     """What the optimizer worked out when it last checked a state. None of it is saved."""
 
-    checked_for: tuple[Any, ...]  # the optimizer, the parameter and the options
+    checked_for: tuple[object, ...]  # the optimizer, the parameter and the options
     format: StateFormat
     device: torch.device
     has_master: bool
@@ -53,7 +53,7 @@ class ParameterState(dict[str, Any]):
     last_info: StateInfo | None = None
     _decoded: tuple[str, ...] = ()
 
-    def fill(self, tensors: Mapping[str, Any], info: StateInfo) -> list[DecodedMoment]:
+    def fill(self, tensors: Mapping[str, object], info: StateInfo) -> list[DecodedMoment]:
         """Takes a checked state. The user's own keys stay."""
         handed_out = [(name, dict.get(self, name)) for name in self._decoded]
         self.info = None
@@ -113,7 +113,7 @@ class ParameterState(dict[str, Any]):
         self._decode_for(key)
         return super().__getitem__(key)
 
-    def __setitem__(self, key: str, value: Any) -> None:
+    def __setitem__(self, key: str, value: object) -> None:
         if key in KEYS:
             if value is not None:
                 self._decode_for(key)
@@ -133,7 +133,7 @@ class ParameterState(dict[str, Any]):
     update = MutableMapping.update
     setdefault = MutableMapping.setdefault
 
-    def pop(self, key: str, *default: Any) -> Any:
+    def pop(self, key: str, *default: object) -> Any:
         if key in KEYS:
             self._decode_for(key)
             self.info = None
@@ -151,7 +151,7 @@ class ParameterState(dict[str, Any]):
         self.update(other)
         return self
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return dict, (self.snapshot(),)
 
 

@@ -29,7 +29,7 @@ TORCH_OPTIONS = {
 }
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     return value.numel() == 1 if torch.is_tensor(value) else hasattr(value, "__float__")
 
 

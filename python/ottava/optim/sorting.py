@@ -36,7 +36,7 @@ class ParameterLists:
         self._locals, self._types = _local_parts(self.parameters)
         self._gradients, self._gradient_types = _local_parts([p.grad for p in self.parameters])
 
-    def outline(self) -> tuple[Any, ...]:
+    def outline(self) -> tuple[object, ...]:
         """All that sorting reads here, apart from `geometries`."""
         groups = [(id(group), len(each), storage_options(group)) for group, each in self.groups]
         return groups, list(map(id, self.parameters)), self._types, self._gradient_types
@@ -50,7 +50,7 @@ class ParameterLists:
 
     def sort(self, info_of: InfoOf) -> list[Members]:
         """The members of each batch. `info_of` makes a parameter's state fit for a step."""
-        batches: dict[tuple[Any, ...], Members] = {}
+        batches: dict[tuple[object, ...], Members] = {}
         groups = (group for group, parameters in self.groups for _ in parameters)
         for i, group in enumerate(groups):
             if self._gradients[i] is None:
@@ -109,7 +109,7 @@ class BatchPlan:
         ]
 
 
-def _outline(states: Mapping[Tensor, Any]) -> tuple[list[int], list[StateInfo | None]]:
+def _outline(states: Mapping[Tensor, object]) -> tuple[list[int], list[StateInfo | None]]:
     return list(map(id, states)), list(map(getattr, states.values(), repeat("info"), repeat(None)))
 
 

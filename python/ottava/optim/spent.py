@@ -1,12 +1,10 @@
 """What stands in `.grad` once `step_in_backward` has used a gradient and freed it."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from ottava._torch.compiler import never_compiled
-from ottava._torch.dispatch import UNSCALE, aten
+from ottava._torch.dispatch import UNSCALE, Arguments, Keywords, OpOverload, aten
 from ottava._torch.subclass import Geometry, WrapperTensor
 
 CANNOT_ACCUMULATE = (
@@ -41,8 +39,8 @@ class SpentGradient(WrapperTensor):
     @classmethod
     @never_compiled
     def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
+        cls, func: OpOverload, types: object, args: Arguments = (), kwargs: Keywords | None = None
+    ) -> Tensor:
         first = args[0] if args else None
         if isinstance(first, SpentGradient):
             if func is aten.detach.default:

@@ -41,7 +41,7 @@ class StateFormat(NamedTuple):
     shape: torch.Size
 
     def state_bytes(self) -> int:
-        return int(ops.state_bytes(self.shape.numel(), self.states, self.amsgrad))
+        return ops.state_bytes(self.shape.numel(), self.states, self.amsgrad)
 
     def header(self) -> Tensor:
         numbers = [_FORMAT_VERSION, STATES.index(self.states), self.amsgrad, *self.shape]
@@ -53,24 +53,24 @@ def needs_master(parameter: Tensor) -> bool:
     return is_small and parameter.dtype != torch.float32
 
 
-def is_blank(state: Mapping[str, Any]) -> bool:
+def is_blank(state: Mapping[str, object]) -> bool:
     """Whether it holds nothing of the optimizer's. A master weight alone is a leftover."""
     return KEYS.intersection(state.keys()) <= {"master"}
 
 
-def check_version(version: Any, newest: int = VERSION) -> None:
+def check_version(version: object, newest: int = VERSION) -> None:
     if not isinstance(version, int) or not 1 <= version <= newest:
         raise ValueError(f"its version is {version!r}, and this ottava reads up to {newest}")
 
 
-def _tensor(state: Mapping[str, Any], key: str) -> Tensor:
+def _tensor(state: Mapping[str, object], key: str) -> Tensor:
     value = state.get(key)
     if not isinstance(value, Tensor):
         raise ValueError(f"it has no tensor '{key}'")
     return value
 
 
-def _format_of(state: Mapping[str, Any]) -> StateFormat | None:
+def _format_of(state: Mapping[str, object]) -> StateFormat | None:
     """The format that a state's header names, or None if the state is torch's."""
     if "layout" not in state and "moments" not in state:
         return None
@@ -89,7 +89,7 @@ def _check_shape(found: torch.Size, wanted: torch.Size) -> None:
         raise ValueError(f"it is for shape {tuple(found)}, not {tuple(wanted)}")
 
 
-def _step_of(state: Mapping[str, Any]) -> int:
+def _step_of(state: Mapping[str, object]) -> int:
     step = state.get("step")
     if isinstance(step, Tensor) and step.numel() == 1:
         step = step.item()
@@ -98,7 +98,7 @@ def _step_of(state: Mapping[str, Any]) -> int:
     return int(step)
 
 
-def decode(state: Mapping[str, Any], shape: torch.Size, device: torch.device) -> Tensor:
+def decode(state: Mapping[str, object], shape: torch.Size, device: torch.device) -> Tensor:
     """The moments of our state or torch's in fp32, one to a row. Refuses an unsound state."""
     stored = _format_of(state)
     if stored is None:
@@ -142,7 +142,7 @@ def check(
         raise ValueError("it lacks the running maximum that amsgrad needs")
 
 
-def has_learned(state: Mapping[str, Any], shape: torch.Size) -> bool:
+def has_learned(state: Mapping[str, object], shape: torch.Size) -> bool:
     """Whether a state is worth keeping for a parameter of this shape, rather than made anew."""
     if is_blank(state):
         return False

@@ -15,10 +15,10 @@ from ottava.weights.store import Store
 from ottava.weights.tensor import Float8Weight
 
 # For a store that `assign=True` has replaced: which memory it was given, and its successor.
-_successors: weakref.WeakKeyDictionary[Store, tuple[Any, Store]] = weakref.WeakKeyDictionary()
+_successors: weakref.WeakKeyDictionary[Store, tuple[object, Store]] = weakref.WeakKeyDictionary()
 
 
-def after_save(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+def after_save(module: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
     chain.end()  # a resumed run would not have the last write's unrounded values
     for name, parameter in own_parameters(module).items():
         value: Any = state.get(prefix + name)
@@ -42,7 +42,7 @@ def _shard_of(value: Any) -> Tensor | None:
 
 
 def before_load(
-    module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
+    module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, object], *_: object
 ) -> None:
     if not metadata.get("assign_to_params_buffers", False):
         return

@@ -11,6 +11,8 @@ from ottava._torch.dispatch import (
     PIN_MEMORY,
     TO_COPY,
     UNMARKED_VIEWS,
+    Arguments,
+    Keywords,
     OpOverload,
     aten,
     foreach,
@@ -33,14 +35,15 @@ _CONVERSIONS = {TO_COPY, aten.copy_, foreach("copy_")}
 _SHARDING = {aten.new_zeros, TO_COPY, PIN_MEMORY, aten.constant_pad_nd}
 
 
-def run(func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+def run(func: OpOverload, args: Arguments, kwargs: Keywords) -> object:
     """Float8Weight.__torch_dispatch__."""
     if func is ops.weight_operand:
         weight = args[0]
         parts = weight.fp8_operand(*args[1:]) or (weight.read(),)
         return [part for part in parts if part is not None]
     if func is ops.adamw_update and can_step(args[0]):
-        return step(*args)
+        step(*args)
+        return None
     if is_composite(func):  # as under inference_mode; its parts tell whether it makes a view
         return func.decompose(*args, **kwargs)
     if func is aten.detach_.default:
@@ -67,7 +70,7 @@ def run(func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     return _read(func, args, kwargs)
 
 
-def _read(func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+def _read(func: OpOverload, args: Arguments, kwargs: Keywords) -> object:
     source = args[0] if args and isinstance(args[0], WeightView) else None
     if source is not None and (held := _from_packed(func, source, args[1:], kwargs)) is not None:
         return held
@@ -83,7 +86,7 @@ def _read(func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     return result
 
 
-def _conversion_dtype(func: OpOverload, args: Any, kwargs: dict[str, Any]) -> torch.dtype | None:
+def _conversion_dtype(func: OpOverload, args: Arguments, kwargs: Keywords) -> torch.dtype | None:
     """The dtype in which a copy reads its source, so that a packed one is rounded only once."""
     if func.overloadpacket not in _CONVERSIONS:
         return None
@@ -93,7 +96,7 @@ def _conversion_dtype(func: OpOverload, args: Any, kwargs: dict[str, Any]) -> to
     return dtypes.pop() if len(dtypes) == 1 else torch.float32
 
 
-def _view(func: OpOverload, weight: WeightView, args: Any, kwargs: dict[str, Any]) -> Any:
+def _view(func: OpOverload, weight: WeightView, args: Arguments, kwargs: Keywords) -> object:
     def like(shape: Tensor) -> Tensor:
         view = type(weight)(weight.store, weight.dtype, Geometry.of(shape), weight.is_inference())
         view.mark_as_view_of(weight)
@@ -110,7 +113,7 @@ def _view(func: OpOverload, weight: WeightView, args: Any, kwargs: dict[str, Any
     return like(shapes) if isinstance(shapes, Tensor) else [like(shape) for shape in shapes]
 
 
-def _from_cached(func: OpOverload, weight: WeightView, result: Any, kwargs: Any) -> Any:
+def _from_cached(func: OpOverload, weight: WeightView, result: Any, kwargs: Keywords) -> object:
     """Keeps cached the copies that FSDP2 and DTensor make into shards, to be gathered in FP8."""
     packet = func.overloadpacket
     if packet not in _SHARDING and not (packet is aten.empty_like and kwargs.get("device")):
@@ -120,7 +123,7 @@ def _from_cached(func: OpOverload, weight: WeightView, result: Any, kwargs: Any)
     return _new(weight, Cached.holding(result, weight.store.spec.for_tensor(result)), result.dtype)
 
 
-def _from_packed(func: OpOverload, weight: WeightView, args: Any, kwargs: Any) -> Any:
+def _from_packed(func: OpOverload, weight: WeightView, args: Arguments, kwargs: Keywords) -> object:
     """A copy stays packed when a module converts its Parameter, or the device alone changes.
 
     Any other is an ordinary tensor, which may become a master weight or an optimizer's state.

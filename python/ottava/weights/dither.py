@@ -34,4 +34,4 @@ def is_coarse(values: Tensor) -> bool:
     sample = values.detach().reshape(-1)
     if len(sample) > _SAMPLE_RUNS * _RUN:
         sample = sample.unfold(0, _RUN, len(sample) // _SAMPLE_RUNS)
-    return bool(ops.is_coarse(sample.cpu()))
+    return ops.is_coarse(sample.cpu())

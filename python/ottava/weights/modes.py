@@ -95,7 +95,7 @@ def _is_held(weight: Tensor, mode: str, recipe: Recipe, transposed: bool) -> boo
     return (weight.store.spec.recipe, weight.store.spec.transposed) == (recipe.text, transposed)
 
 
-def become(weight: Any, other: Any) -> None:
+def become(weight: Any, other: Tensor) -> None:
     """Gives a Parameter the type and contents of `other`, which is used up."""
     same_type = isinstance(weight, Float8Weight) and isinstance(other, Float8Weight)
     if same_type and weight.is_meta == other.is_meta:

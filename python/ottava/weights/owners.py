@@ -32,10 +32,10 @@ class _Apply:
     def __init__(self, module: nn.Module) -> None:
         self.module: Callable[[], Any] = weakref.ref(module)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _Apply, (self.module(),)  # a copy of the module gets one of its own
 
-    def __call__(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    def __call__(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> object:
         module = self.module()
         with moving_weights(module, fn):
             return apply_by_class(module, fn, recurse)

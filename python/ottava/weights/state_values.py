@@ -1,7 +1,8 @@
 """What a state dict holds for a packed weight: an fp32 view of it, unpacked when it is read."""
 
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -22,11 +23,11 @@ class _HostCopy:
         self.nbytes = store.spec.numel * torch.float32.itemsize
         self.kept: UntypedStorage | None = None
         self.is_filled = False
-        self._memory: Any = lambda: None
+        self._memory: Callable[[], UntypedStorage | None] = lambda: None
 
     def memory(self) -> UntypedStorage:
         """The host memory, which stays the same for as long as anything uses it."""
-        memory: UntypedStorage | None = self._memory()
+        memory = self._memory()
         if memory is None:
             memory = UntypedStorage(self.nbytes, device="cpu")
             self._memory = weakref.ref(memory)
@@ -89,7 +90,7 @@ class StateValues(Float8Weight):
             memo[id(self.store)] = self.store.export()
         return self.within(memo[id(self.store)]).detach()
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         if isinstance(self, torch.nn.Parameter):  # of a model that was loaded with assign=True
             return torch.nn.Parameter(self.on_host(), self.requires_grad).__reduce_ex__(protocol)
         return (self.on_host() if self.is_whole else self.read().clone()).__reduce_ex__(protocol)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch import Tensor
+
 from ottava._ops import ops
 from ottava._ops.optim import UpdateArguments
 from ottava.weights.cached import Cached
@@ -9,7 +11,7 @@ from ottava.weights.packed import Packed, expose
 from ottava.weights.view import WeightView
 
 
-def can_step(weights: list[Any]) -> bool:
+def can_step(weights: list[Tensor]) -> bool:
     """Whether `step` takes these; any others go the way of every operator that writes."""
     return all(
         isinstance(weight, WeightView)

@@ -2,12 +2,13 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, SupportsIndex
 
 import torch
 from torch import Tensor
 
 from ottava import _hooks
+from ottava._torch.dispatch import Arguments, Keywords, OpOverload
 from ottava._torch.optimizers import allow_foreach
 from ottava._torch.subclass import Geometry
 from ottava.weights import dispatch
@@ -28,8 +29,8 @@ class Float8Weight(WeightView):
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        cls, func: OpOverload, types: object, args: Arguments = (), kwargs: Keywords | None = None
+    ) -> object:
         return dispatch.run(func, args, kwargs or {})
 
     def holding(
@@ -92,7 +93,7 @@ class Float8Weight(WeightView):
     def share_memory_(self) -> NoReturn:
         raise no_raw_memory(self)
 
-    def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def __dlpack__(self, *args: object, **kwargs: object) -> NoReturn:
         raise no_raw_memory(self)
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -105,7 +106,7 @@ class Float8Weight(WeightView):
             return getattr(self.store, name.removeprefix(_PART))
         raise AttributeError(f"'Float8Weight' object has no attribute {name!r}")
 
-    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+    def __tensor_flatten__(self) -> tuple[list[str], object]:
         store = self.store
         offset = None if self.is_whole else self.storage_offset()
         return [_PART + name for name in store.parts], (
@@ -125,16 +126,21 @@ class Float8Weight(WeightView):
         return Float8Weight(store, dtype, view, torch.is_inference_mode_enabled())
 
     def fsdp_pre_all_gather(
-        self, mesh: Any, outer_size: Any, outer_stride: Any, module: Any, mp_policy: Any
-    ) -> Any:
+        self,
+        mesh: object,
+        outer_size: object,
+        outer_stride: object,
+        module: object,
+        mp_policy: object,
+    ) -> object:
         return _hooks.call("pre_all_gather", self, mesh, outer_size, module, mp_policy)
 
     def fsdp_post_all_gather(
-        self, outputs: Any, metadata: Any, param_dtype: torch.dtype, *, out: Tensor | None = None
-    ) -> Any:
+        self, outputs: object, metadata: object, param_dtype: object, *, out: Tensor | None = None
+    ) -> object:
         return _hooks.call("post_all_gather", outputs, metadata, param_dtype, out)
 
-    def attributes(self) -> dict[str, Any]:
+    def attributes(self) -> dict[str, object]:
         """What other code has set on this tensor, its being a Parameter included."""
         return {key: value for key, value in vars(self).items() if key not in _OWN_ATTRIBUTES}
 
@@ -151,7 +157,7 @@ class Float8Weight(WeightView):
         other.requires_grad = self.requires_grad
         return other
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         if not isinstance(self, torch.nn.Parameter):
             return self.export().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
         spec = self.store.spec

@@ -1,10 +1,17 @@
 """An operator that writes to weights runs on their exact values, and their stores then commit."""
 
-from typing import Any
-
 from torch import Tensor
 
-from ottava._torch.dispatch import OpOverload, aten, awaited, foreach, is_separable, tree_map_only
+from ottava._torch.dispatch import (
+    Arguments,
+    Keywords,
+    OpOverload,
+    aten,
+    awaited,
+    foreach,
+    is_separable,
+    tree_map_only,
+)
 from ottava.weights.packed import Packed
 from ottava.weights.store import Store
 from ottava.weights.view import WeightView
@@ -12,7 +19,7 @@ from ottava.weights.view import WeightView
 _COPIES = {aten.copy_, foreach("copy_"), aten.fill_, aten.zero_}
 
 
-def write(func: OpOverload, args: Any, kwargs: Any, written: list[Any]) -> Any:
+def write(func: OpOverload, args: Arguments, kwargs: Keywords, written: list[Tensor]) -> object:
     """Runs an operator that changes `written`, some of which are weights."""
     weights = [tensor for tensor in written if isinstance(tensor, WeightView)]
     packed = [weight for weight in weights if weight.store.mode == Packed.mode]
@@ -62,7 +69,7 @@ def write(func: OpOverload, args: Any, kwargs: Any, written: list[Any]) -> Any:
     return tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
 
 
-def _copy_packed(target: WeightView, source: Any) -> bool:
+def _copy_packed(target: WeightView, source: object) -> bool:
     """Copies bytes between weights with one spec, which is also how a compiled write ends."""
     if not (isinstance(source, WeightView) and source.is_whole and target.is_whole):
         return False

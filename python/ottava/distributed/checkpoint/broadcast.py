@@ -21,7 +21,9 @@ def adapt(state_dict: ModuleType) -> None:
 
 def _with_histories(broadcast: Callable[..., None]) -> Callable[..., None]:
     @wraps(broadcast)
-    def send(full: dict[str, Any], local: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+    def send(
+        full: dict[str, Any], local: dict[str, object], *args: object, **kwargs: object
+    ) -> None:
         broadcast(full, local, *args, **kwargs)
         sent = [{key: value.cpu() for key, value in full.items() if key.endswith(STATE_KEY)}]
         dist.broadcast_object_list(sent, src=0)

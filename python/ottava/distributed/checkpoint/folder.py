@@ -35,7 +35,7 @@ def save(
     path: str | os.PathLike[str],
     model: nn.Module,
     optimizer: Optimizer | None = None,
-    extra: Mapping[str, Any] | None = None,
+    extra: Mapping[str, object] | None = None,
 ) -> None:
     """Writes a checkpoint, in place of the one at `path`. Every rank must call it.
 
@@ -50,7 +50,7 @@ def save(
     Raises:
         OSError: on every rank, if one could not write. The previous checkpoint is then as it was.
     """
-    flat: dict[str, Any] = {}
+    flat: dict[str, object] = {}
 
     def collect() -> None:
         for key, value in model.state_dict(keep_vars=True).items():
@@ -92,7 +92,7 @@ def load(
     return reader.extra
 
 
-def _rounds(live: dict[str, Any]) -> Iterator[list[str]]:
+def _rounds(live: Mapping[str, object]) -> Iterator[list[str]]:
     """The keys in runs of about equal size. A module's own entries stay together."""
     modules: dict[str, dict[str, int]] = {}
     for key, value in live.items():

@@ -111,7 +111,7 @@ def _seal(content: bytes) -> bytes:
 
 
 class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
         defined_in = getattr(vars(metadata).get(name), "__module__", None)
         if is_dtype or module == defined_in == metadata.__name__ or (module, name) in _HARMLESS:

@@ -27,12 +27,13 @@ from ottava.distributed.checkpoint.index import Window
 from ottava.distributed.checkpoint.storage import Reader, overlap
 from ottava.distributed.optim.states import placed_like
 from ottava.optim import AdamW, state
+from ottava.optim.options import Group
 
 
-def entries(optimizer: Optimizer, names: Mapping[Tensor, str]) -> dict[str, Any]:
+def entries(optimizer: Optimizer, names: Mapping[Tensor, str]) -> dict[str, object]:
     """The entries to save. They hold the live tensors, so nothing is copied before writing."""
     inner = inner_optimizer(optimizer)
-    flat: dict[str, Any] = {}
+    flat: dict[str, object] = {}
     is_ours = isinstance(inner, AdamW)
     saved = inner.local_state_dict() if isinstance(inner, AdamW) else inner.state_dict()
     for outer, group, saved_group in zip(
@@ -112,7 +113,7 @@ class StoredOptimizer:
         needed = self._reader.covering(prefix, stored, wanted) or list(stored)[:1]
         return {each: stored[each] for each in needed}
 
-    def _verify(self, parameter: Tensor, group: dict[str, Any]) -> None:
+    def _verify(self, parameter: Tensor, group: Group) -> None:
         shards = self._shards(parameter)
         if isinstance(self._inner, AdamW) and not shards:  # another optimizer may have saved it
             self._inner.check_local_state(parameter, group, self._local_state(parameter))

@@ -52,7 +52,7 @@ def on_every_rank(work: Callable[[], Result]) -> list[Result]:
     return [result for result, _ in outcomes]
 
 
-def write(root: Path, flat: dict[str, Any], extra: Mapping[str, Any]) -> None:
+def write(root: Path, flat: dict[str, object], extra: Mapping[str, object]) -> None:
     """Saves the entries of all ranks. Each is stored once, under its key, whatever the mesh."""
     rank = dist.get_rank() if dist.is_initialized() else 0
     if rank == 0:
@@ -73,7 +73,7 @@ def write(root: Path, flat: dict[str, Any], extra: Mapping[str, Any]) -> None:
     on_every_rank(lambda: generations.remove_older(folder) if rank == 0 else None)
 
 
-def _offer(flat: dict[str, Any]) -> dict[tuple[str, Window | None], int]:
+def _offer(flat: dict[str, object]) -> dict[tuple[str, Window | None], int]:
     """The number of elements in each part that this rank could write."""
     others = [value for value in flat.values() if not isinstance(value, Tensor)]
     _check_readable(tree_map_only(Tensor, lambda _: None, others))
@@ -85,7 +85,7 @@ def _offer(flat: dict[str, Any]) -> dict[tuple[str, Window | None], int]:
     }
 
 
-def _check_readable(objects: list[Any]) -> None:
+def _check_readable(objects: list[object]) -> None:
     stored = io.BytesIO()
     torch.save(objects, stored)
     stored.seek(0)
@@ -113,13 +113,13 @@ def _share_out(offers: list[dict[tuple[str, Window | None], int]]) -> list[list[
     return keys
 
 
-def _write_file(path: Path, flat: dict[str, Any]) -> dict[str, Entry]:
-    def append(value: Any, place: Window | None = None) -> Piece:
+def _write_file(path: Path, flat: dict[str, object]) -> dict[str, Entry]:
+    def append(value: object, place: Window | None = None) -> Piece:
         start = file.tell()
         checksum = archives.dump(value, file)
         return Piece(place, path.name, start, file.tell() - start, checksum)
 
-    def entry(value: Any) -> Entry:
+    def entry(value: object) -> Entry:
         if not isinstance(value, Tensor):
             return Entry([append(value)])
         local = local_part(value).detach()
@@ -191,17 +191,17 @@ class Reader:
             raise self.refusal(f"has version {version}, and needs a newer ottava")
         self.extra = dict(self.read("extra"))
 
-    def check_shape(self, key: str, like: Any) -> None:
+    def check_shape(self, key: str, like: Tensor) -> None:
         shape = self._entry(key).shape
         if shape is not None and shape != like.shape:
             raise self.refusal(f"has {key} of shape {tuple(shape)}, not {tuple(like.shape)}")
 
-    def verify(self, key: str, like: Any = None) -> None:
+    def verify(self, key: str, like: object = None) -> None:
         """Raises if `read` would, but holds no more than a piece."""
         for piece in self._pieces(key, self._window(key, like)):
             self._load(piece)
 
-    def read(self, key: str, like: Any = None) -> Any:
+    def read(self, key: str, like: object = None) -> Any:
         """Reads an entry to the host: this rank's part if it has the shape of `like`, else all."""
         wanted = self._window(key, like)
         pieces = self._pieces(key, wanted)
@@ -228,7 +228,7 @@ class Reader:
             raise self.refusal(f"has no {key}")
         return self.entries[key]
 
-    def _window(self, key: str, like: Any) -> Window | None:
+    def _window(self, key: str, like: object) -> Window | None:
         shape = self._entry(key).shape
         if shape is None:
             return None

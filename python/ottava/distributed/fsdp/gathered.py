@@ -10,11 +10,12 @@ from torch import Tensor
 
 from ottava._ops import ops
 from ottava._ops.layout import matrix_shape, operand_bytes
-from ottava._torch.dispatch import aten, is_mutating, tree_map_only
+from ottava._torch.dispatch import Arguments, OpOverload, aten, is_mutating, tree_map_only
 from ottava._torch.subclass import Geometry, WrapperTensor
 from ottava.weights.store import OperandParts, is_traced, weight_cast
 
 _ALIASES = {aten.detach, aten.alias, aten.view, aten.view_as, aten.as_strided}
+_Context = tuple[str, torch.dtype, torch.device]
 
 
 class Source(Protocol):
@@ -70,8 +71,8 @@ class GatheredWeight(WrapperTensor):
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        cls, func: OpOverload, types: object, args: Arguments = (), kwargs: Any = None
+    ) -> object:
         kwargs = kwargs or {}
         first = args[0] if args else None
         if func.overloadpacket in _ALIASES and isinstance(first, cls) and first.keeps_shape(args):
@@ -91,19 +92,19 @@ class GatheredWeight(WrapperTensor):
         args, kwargs = tree_map_only(cls, values, (args, kwargs))
         return func(*args, **kwargs)
 
-    def keeps_shape(self, args: Sequence[Any]) -> bool:
+    def keeps_shape(self, args: Arguments) -> bool:
         """Whether one of the _ALIASES, given these arguments, gives the tensor as it is."""
         shape = getattr(args[1], "shape", args[1]) if len(args) > 1 else self.shape
         strides = args[2] if len(args) > 2 else self.stride()
         same_shape = isinstance(shape, Sequence) and tuple(shape) == self.shape
         return same_shape and tuple(strides) == self.stride()
 
-    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+    def __tensor_flatten__(self) -> tuple[list[str], _Context]:
         return ["handle"], (self.cast, self.dtype, self.device)
 
     @staticmethod
     def __tensor_unflatten__(
-        parts: dict[str, Tensor], context: Any, sizes: Sequence[int], strides: Sequence[int]
+        parts: dict[str, Tensor], context: _Context, sizes: Sequence[int], strides: Sequence[int]
     ) -> "GatheredWeight":
         cast, dtype, device = context
         return GatheredWeight(parts["handle"], cast, sizes, dtype, device)

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 
 from ottava._ops.layout import Block
 from ottava._torch.autograd import is_in_backward
@@ -72,7 +72,7 @@ class _Gather:
         self.in_backward = is_in_backward()
         self.scales = shard.scales
         self.carried: list[Block] = []
-        self.beside: dict[Content, tuple[Tensor, Any]] = {}
+        self.beside: dict[Content, tuple[Tensor, dist.Work]] = {}
         self.local = local
         self.is_copy = False  # whether `local` copies an offloaded shard, and must be freed
         # The group's ranks start their gathers in one order, so a count names this among them.
@@ -193,7 +193,11 @@ def shard_usage(store: Cached) -> tuple[Reuse, int]:
 
 
 def pre_all_gather(
-    weight: Float8Weight, mesh: DeviceMesh, shape: torch.Size, module: nn.Module, policy: Any
+    weight: Float8Weight,
+    mesh: DeviceMesh,
+    shape: torch.Size,
+    module: nn.Module,
+    policy: MixedPrecisionPolicy,
 ) -> tuple[tuple[Tensor, ...], _Gather | None]:
     """This rank's tensors for FSDP2's all-gather, each of the padded shard's shape."""
     unit = unit_of(module)

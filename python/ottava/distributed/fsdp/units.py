@@ -20,7 +20,7 @@ class Unit(ParameterGroup):
         gathered: what has been gathered of each of its weights, in FSDP2's order.
     """
 
-    def __init__(self, group: Any) -> None:
+    def __init__(self, group: object) -> None:
         super().__init__(group)
         self.gathers_all = False
         self.wants_both: set[bool] = set()
@@ -51,7 +51,7 @@ class Unit(ParameterGroup):
                 yield module, local, shape
 
 
-_by_group: "weakref.WeakKeyDictionary[Any, Unit]" = weakref.WeakKeyDictionary()
+_by_group: "weakref.WeakKeyDictionary[object, Unit]" = weakref.WeakKeyDictionary()
 _by_layer: "weakref.WeakKeyDictionary[nn.Module, Unit]" = weakref.WeakKeyDictionary()
 
 

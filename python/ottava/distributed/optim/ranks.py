@@ -181,7 +181,7 @@ def _join_partition(outer: Any, ranks: Ranks) -> None:
     ranks.partition = outer.process_group
 
 
-def _before_any_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+def _before_any_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     if inner_optimizer(optimizer) is not optimizer:
         ranks_of(optimizer)
 

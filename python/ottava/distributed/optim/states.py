@@ -59,7 +59,7 @@ def to_local(saved: Any, parameter: Tensor) -> Any:
     }
 
 
-def _own_part(value: Any, parameter: Tensor) -> Any:
+def _own_part(value: Any, parameter: Tensor) -> object:
     is_sharded = isinstance(parameter, DTensor)
     if isinstance(value, Tensor) and (is_sharded or isinstance(value, DTensor)):
         if value.shape != parameter.shape:

@@ -74,7 +74,7 @@ def _has_default_gate(cls: type) -> bool:
     return _is_from_moe(method) and method.__name__ == "_default_apply_gate"
 
 
-def _is_from_moe(function: Any) -> bool:
+def _is_from_moe(function: object) -> bool:
     scope = getattr(function, "__globals__", {})
     return bool(scope.get("__name__") == "transformers.integrations.moe")
 

@@ -5,7 +5,6 @@ have to repeat each release's cache protocol. But its forward looks `apply_rotar
 its globals. So a copy of it runs that finds ours there, and the module itself is never patched.
 """
 
-from collections.abc import Callable
 from functools import cache, update_wrapper
 from types import CellType, FunctionType
 from typing import Any
@@ -13,19 +12,19 @@ from typing import Any
 import torch
 
 from ottava._torch.compiler import never_compiled
-from ottava.fused.registry import is_from
+from ottava.fused.registry import Forward, is_from
 from ottava.fused.rope import fits, rope
 
 _NAME = "apply_rotary_pos_emb"
 
 
-def _is_unpatched(function: Any) -> bool:
+def _is_unpatched(function: object) -> bool:
     if isinstance(function, torch.nn.Module):  # the `kernels` package turns some into modules
         return type(function).__module__.startswith("transformers.")
     return function is not None and is_from("transformers", function)
 
 
-class _Namespace(dict[str, Any]):
+class _Namespace(dict[str, object]):
     """A live view of a module's globals, in which only RoPE is ours."""
 
     def __init__(self, module: dict[str, Any]) -> None:
@@ -33,10 +32,10 @@ class _Namespace(dict[str, Any]):
         self[_NAME] = self._apply
         self._module = module
 
-    def __missing__(self, name: str) -> Any:
+    def __missing__(self, name: str) -> object:
         return self._module[name]
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+    def _apply(self, *args: Any, **kwargs: object) -> object:
         theirs = self._module[_NAME], self._module.get("rotate_half")
         if kwargs or len(args) != 4 or not (all(map(_is_unpatched, theirs)) and fits(*args)):
             return theirs[0](*args, **kwargs)
@@ -51,7 +50,7 @@ def _holds(cell: CellType, value: object) -> bool:
         return False
 
 
-def _copy(forward: Any) -> Callable[..., Any]:
+def _copy(forward: Any) -> Forward:
     namespace, cells = forward.__globals__, forward.__closure__
     if (inner := getattr(forward, "__wrapped__", None)) is not None:
         replaced = CellType(_copy(inner))
@@ -65,7 +64,7 @@ def _copy(forward: Any) -> Callable[..., Any]:
 
 @cache
 @never_compiled
-def with_fused_rope(forward: Any) -> Any:
+def with_fused_rope(forward: Forward) -> Any:
     """A copy of an attention's forward, and of each decorator around it.
 
     The compiler must never see it, even after giving up on the caller: it reads globals as a plain

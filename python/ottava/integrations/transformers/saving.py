@@ -8,6 +8,7 @@ parameter, and offers no hook.
 import itertools
 from collections.abc import Callable, Iterator
 from functools import wraps
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -16,14 +17,14 @@ from torch import nn
 from ottava._torch.dtensor import local_part
 
 
-def adapt(modeling_utils: Any) -> None:
+def adapt(modeling_utils: ModuleType) -> None:
     base = modeling_utils.PreTrainedModel
     base.save_pretrained = _naming_packed_dtype(base.save_pretrained)
 
 
-def _naming_packed_dtype(save: Callable[..., Any]) -> Callable[..., Any]:
+def _naming_packed_dtype(save: Callable[..., object]) -> Callable[..., object]:
     @wraps(save)
-    def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
+    def save_pretrained(model: Any, *args: object, **kwargs: object) -> object:
         if not any(map(_outgrows_dtype, model.parameters())):
             return save(model, *args, **kwargs)
         dtype, first = model.config.dtype, torch.empty(0, dtype=torch.float32, device=model.device)
