@@ -24,7 +24,7 @@ def needs_autograd() -> bool:
 
 
 def apply(function: Any, *arguments: object) -> Any:
-    """`function.apply` without its slow support for torch.func, which `needs_autograd` refuses."""
+    """`function.apply`, after `needs_autograd`. Eager code skips its slow part for torch.func."""
     if torch.compiler.is_compiling():
         return function.apply(*arguments)
     return super(Function, function).apply(*arguments)

@@ -23,12 +23,8 @@ def plan(
 class Routing:
     """A row for each choice of each token, in runs by expert that zeros pad to `alignment`.
 
-    Args:
-        choices: [tokens, top_k] indices of experts.
-
-    Attributes:
-        groups: the runs.
-        row_experts: the expert of each row.
+    `choices` holds [tokens, top_k] indices of experts. `groups` has the runs, and `row_experts` the
+    expert of each row.
     """
 
     def __init__(self, choices: Tensor, experts: int, single_launch: bool, alignment: int) -> None:

@@ -7,13 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ottava.fused import registry
-from ottava.fused.conditions import (
-    activation_of,
-    are_local,
-    is_local,
-    layers_obstacle,
-    norm_of,
-)
+from ottava.fused.conditions import activation_of, are_local, is_local, layers_obstacle, norm_of
 from ottava.fused.functional import Normalized, normalize, run_layers
 from ottava.nn.linear import Linear
 from ottava.recipe import DEFAULT_RECIPE, Recipe

@@ -6,7 +6,6 @@ from torch import Tensor
 from torch.autograd import Function
 
 from ottava._ops import ops
-from ottava._ops.layout import FLOAT_DTYPES
 from ottava._torch.autograd import apply, needs_autograd
 from ottava.fused.conditions import is_local
 from ottava.nn.autograd import refuse_double_backward
@@ -43,7 +42,6 @@ def fits(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
     """Whether the kernel takes these, and gives what the plain formula would."""
     return (
         all(is_local(each) and each.dtype == q.dtype for each in (q, k, cos, sin))
-        and q.dtype in FLOAT_DTYPES
         and not (cos.requires_grad or sin.requires_grad)
         and q.ndim == k.ndim == 4
         and cos.shape == sin.shape

@@ -77,12 +77,7 @@ class AdamW(FusedOptimizer):
         """Plain tensors and numbers. As with torch's optimizers, the tensors are the live ones."""
         for pre_hook in state_dict_hooks(self, "pre", "state_dict"):
             pre_hook(self)
-        saved, users = checkpoint.lay_out(self.param_groups, self._keeper.for_saving(self))
-        if self.ranks:
-            self.ranks.make_portable(saved, self.param_groups)
-        for key, entries in users.items():
-            saved["state"][key] |= entries
-        saved["param_groups"][0]["skipped_steps"] = self.skipped_steps
+        saved = self.local_state_dict(portable=True)
         for post_hook in state_dict_hooks(self, "post", "state_dict"):
             saved = post_hook(self, saved) or saved
         return saved | {"version": state.VERSION, "state_count": checkpoint.count_states(saved)}
@@ -134,9 +129,11 @@ class AdamW(FusedOptimizer):
 
     # For ottava.distributed's checkpoints, which hold no second copy of all moments
 
-    def local_state_dict(self) -> dict[str, Any]:
-        """The live states and groups, with no shard's moments decoded."""
+    def local_state_dict(self, portable: bool = False) -> dict[str, Any]:
+        """The live states and groups. A shard's moments are decoded only if `portable`."""
         saved, users = checkpoint.lay_out(self.param_groups, self._keeper.for_saving(self))
+        if portable and self.ranks:
+            self.ranks.make_portable(saved, self.param_groups)
         for key, entries in users.items():
             saved["state"][key] |= entries
         saved["param_groups"][0]["skipped_steps"] = self.skipped_steps

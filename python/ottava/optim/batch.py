@@ -61,7 +61,3 @@ class Batch:
         inverse = loss_scale.to(self.device, torch.float64).reciprocal().float()
         tensors = self.scales if self.members.scaled else self.gradients
         unscale_(list(tensors), torch.zeros_like(inverse), inverse)
-
-
-def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

@@ -16,13 +16,14 @@ from torch import Tensor
 from ottava._ops.layout import FLOAT_DTYPES
 from ottava._torch.dtensor import local_part
 from ottava.optim import live, options, state
-from ottava.optim.batch import Batch, is_capturing
+from ottava.optim.batch import Batch
 from ottava.optim.checkpoint import SavedStates
 from ottava.optim.live import ParameterState, StateInfo
 from ottava.optim.options import Group
 from ottava.optim.ranks import Ranks
 from ottava.optim.skips import SkipCounter
 from ottava.optim.sorting import BatchPlan, ParameterLists, geometry
+from ottava.weights.store import is_captured
 
 
 class Owner(Protocol):
@@ -150,7 +151,7 @@ class StateKeeper:
     ) -> StateInfo:
         check_dtype(parameter)
         device = local_part(parameter).device
-        if is_capturing(device):
+        if is_captured(device):
             raise RuntimeError(
                 "a CUDA graph would make the optimizer's state again in each replay: take one step "
                 "before capturing, or pass capturable=True"

@@ -44,9 +44,7 @@ class DecodedMoment(NamedTuple):
 class ParameterState(dict[str, Any]):
     """A state that notices changes, so that a step need not look into each state.
 
-    Attributes:
-        info: None until the optimizer has checked the state, and again after any change.
-        last_info: the latest `info`, which outlasts a change.
+    `info` is None until the optimizer has checked it, and after each change; `last_info` stays.
     """
 
     info: StateInfo | None = None

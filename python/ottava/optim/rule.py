@@ -5,7 +5,8 @@ from torch import Tensor
 
 from ottava._ops import ops
 from ottava._ops.optim import UpdateArguments
-from ottava.optim.batch import Batch, is_capturing
+from ottava.optim.batch import Batch
+from ottava.weights.store import is_captured
 
 
 def update(batch: Batch, status: Tensor) -> None:
@@ -15,7 +16,7 @@ def update(batch: Batch, status: Tensor) -> None:
     if isinstance(lr, Tensor) and not lr.is_cpu:
         device_lr, lr = lr.to(batch.device, torch.float32), 0.0
     numbers = (lr, *group["betas"], group["eps"], group["weight_decay"])
-    if is_capturing(batch.device):
+    if is_captured(batch.device):
         if any(isinstance(number, Tensor) for number in numbers):
             raise RuntimeError(
                 "a CUDA graph would not see this tensor change: put lr on the GPU, and give "

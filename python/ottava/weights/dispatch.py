@@ -26,7 +26,7 @@ from ottava._torch.tensors import view_base
 from ottava.weights.cached import Cached
 from ottava.weights.packed import Packed, Unpacked
 from ottava.weights.stepping import can_step, step
-from ottava.weights.store import Store, is_traced
+from ottava.weights.store import is_traced
 from ottava.weights.view import WeightView, no_raw_memory
 from ottava.weights.writes import write
 
@@ -55,13 +55,9 @@ def run(func: OpOverload, args: Arguments, kwargs: Keywords) -> object:
         )
     if func.overloadpacket is aten.set_:
         raise no_raw_memory(args[1])
-    for weight in args[:1]:
-        if (
-            isinstance(weight, WeightView)
-            and weight.requires_grad
-            and isinstance(weight.store, Packed)
-        ):
-            weight.store.excursion = None  # what is written to it now is training
+    first = args[0] if args else None
+    if isinstance(first, WeightView) and first.requires_grad and isinstance(first.store, Packed):
+        first.store.excursion = None  # what is written to it now is training
     if (func.is_view or func.overloadpacket in UNMARKED_VIEWS) and isinstance(args[0], WeightView):
         return _view(func, args[0], args[1:], kwargs)
     written = written_tensors(func, args, kwargs)
@@ -120,7 +116,8 @@ def _from_cached(func: OpOverload, weight: WeightView, result: Any, kwargs: Keyw
         return result
     if not result.is_floating_point() or not result.is_contiguous() or is_traced(result):
         return result
-    return _new(weight, Cached.holding(result, weight.store.spec.for_tensor(result)), result.dtype)
+    store = Cached.holding(result, weight.store.spec.for_tensor(result))
+    return type(weight)(store, result.dtype)
 
 
 def _from_packed(func: OpOverload, weight: WeightView, args: Arguments, kwargs: Keywords) -> object:
@@ -138,12 +135,12 @@ def _from_packed(func: OpOverload, weight: WeightView, args: Arguments, kwargs: 
     if func is TO_COPY.default and dtype in FLOAT_DTYPES:
         if store.is_moving or (dtype == weight.dtype and device != weight.device):
             with torch.inference_mode(False):
-                return _new(weight, store.copied(lambda part: part.to(device, copy=True)), dtype)
+                return type(weight)(store.copied(lambda part: part.to(device, copy=True)), dtype)
     elif store.is_moving and func is aten.empty_like.default:  # to_empty
-        return _new(weight, store.zeros_on(device), dtype)
+        return type(weight)(store.zeros_on(device), dtype)
     elif sharding and func is aten.new_zeros.default and dtype in FLOAT_DTYPES:
         zeros = func(store.codes, *args, **kwargs | {"dtype": dtype})
-        return _new(weight, Unpacked(store.spec.for_tensor(zeros), zeros), dtype)
+        return type(weight)(Unpacked(store.spec.for_tensor(zeros), zeros), dtype)
     return None
 
 
@@ -158,8 +155,4 @@ def _flattened(tensors: list[Tensor]) -> Tensor | None:
         return None
     values = torch.cat([t.exact() if isinstance(t, WeightView) else t for t in tensors])
     spec = packed[0].store.spec.for_tensor(values)
-    return _new(packed[0], Unpacked(spec, values), packed[0].dtype)
-
-
-def _new(like: WeightView, store: Store, dtype: torch.dtype) -> WeightView:
-    return type(like)(store, dtype)
+    return type(packed[0])(Unpacked(spec, values), packed[0].dtype)

@@ -10,7 +10,7 @@ _SAMPLE_RUNS, _RUN = 512, 256
 
 
 class Dither(NamedTuple):
-    """The default suits weights that were born in fp32, bf16 or fp16.
+    """A weight's thresholds for rounding. The default suits weights born in fp32, bf16 or fp16.
 
     Attributes:
         wide: whether the thresholds span a whole gap, as weights that were born in FP8 need.

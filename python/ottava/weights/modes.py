@@ -86,7 +86,7 @@ def _hold(weight: Tensor, mode: str, recipe: Recipe, transposed: bool, one_byte:
         if one_byte:
             weight.store.drop_remainder()
         else:
-            weight.store.need_remainder()
+            weight.store.ensure_remainder()
 
 
 def _is_held(weight: Tensor, mode: str, recipe: Recipe, transposed: bool) -> bool:

@@ -68,7 +68,7 @@ class Packed(Store):
         with torch.inference_mode(False):
             self.remainder, self.excursion = self.remainder.new_empty(0), None
 
-    def need_remainder(self) -> None:
+    def ensure_remainder(self) -> None:
         """Prepares for training: a one-byte weight gets a remainder of zeros."""
         self.excursion = None
         if not self.has_remainder:

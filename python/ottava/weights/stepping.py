@@ -41,7 +41,7 @@ def _step_cached(weights: list[Any], arguments: UpdateArguments) -> None:
 def _step_packed(weights: list[Any], arguments: UpdateArguments) -> None:
     stores: list[Packed] = [weight.store for weight in weights]
     for store in stores:
-        store.need_remainder()
+        store.ensure_remainder()
     expose(stores)
     ops.adamw_update_packed(
         [store.codes for store in stores],

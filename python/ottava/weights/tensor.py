@@ -42,14 +42,8 @@ class Float8Weight(WeightView):
             other = values.store.spec
             if (other.recipe, other.transposed) == (spec.recipe, spec.transposed):
                 return Float8Weight(values.store, dtype or values.dtype, values.geometry)
-        held = wrap(
-            values,
-            self.store.mode,
-            spec.recipe,
-            spec.transposed,
-            dither or spec.dither,
-            dtype,
-        )
+        dither = dither or spec.dither
+        held = wrap(values, self.store.mode, spec.recipe, spec.transposed, dither, dtype)
         if self.is_one_byte and isinstance(store := held.store, Packed):
             if store.needs_remainder():
                 held.review_dither()
@@ -109,12 +103,8 @@ class Float8Weight(WeightView):
     def __tensor_flatten__(self) -> tuple[list[str], object]:
         store = self.store
         offset = None if self.is_whole else self.storage_offset()
-        return [_PART + name for name in store.parts], (
-            type(store),
-            store.spec,
-            self.dtype,
-            offset,
-        )
+        context = type(store), store.spec, self.dtype, offset
+        return [_PART + name for name in store.parts], context
 
     @staticmethod
     def __tensor_unflatten__(

@@ -165,16 +165,14 @@ def overlap(a: Window, b: Window) -> tuple[slice, ...]:
     )
 
 
-def shared_elements(a: Window, b: Window) -> int:
+def _shared_elements(a: Window, b: Window) -> int:
     return math.prod(part.stop - part.start for part in overlap(a, b))
 
 
 class Reader:
     """Each rank reads the latest complete save for itself, so a refusal leaves none waiting.
 
-    Attributes:
-        entries: what is known of each entry.
-        extra: what `write` was given.
+    `entries` is its index, and `extra` what `write` was given.
     """
 
     def __init__(self, root: Path) -> None:
@@ -215,7 +213,7 @@ class Reader:
 
     def covering(self, key: str, windows: Iterable[Window], wanted: Window) -> list[Window]:
         """The stored windows that make up the wanted one."""
-        shares = {each: shared_elements(each, wanted) for each in windows}
+        shares = {each: _shared_elements(each, wanted) for each in windows}
         if sum(shares.values()) != math.prod(wanted[0]):
             raise self.refusal(f"has only a part of {key}")
         return [each for each, count in shares.items() if count]

@@ -5,7 +5,6 @@ torch.optim.AdamW's names and placed as their parameter is. Loading onto the sam
 same moments back, and loading onto others rounds them once.
 """
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -44,14 +43,10 @@ def to_portable(held: state.State, parameter: Tensor) -> state.State:
     return moments | {"step": held["step"].to("cpu", copy=True)}
 
 
-def to_local(saved: Any, parameter: Tensor) -> Any:
+def to_local(saved: dict[str, Any], parameter: Tensor) -> dict[str, object]:
     """This rank's part of a saved state, which may be sharded or whole, ours or torch's."""
-    if not isinstance(saved, Mapping):
-        return saved
-    # A flattened state dict has an empty dict for each live name that it did not store.
-    saved = {name: value for name, value in saved.items() if not isinstance(value, dict) or value}
     if isinstance(parameter, DTensor) and "moments" in saved:
-        whole = state.to_torch(dict(saved), parameter.shape, torch.device("cpu"))
+        whole = state.to_torch(saved, parameter.shape, torch.device("cpu"))
         saved = whole | {"step": saved["step"]}
     return {
         name: value if name == "step" else _own_part(value, parameter)
@@ -61,13 +56,12 @@ def to_local(saved: Any, parameter: Tensor) -> Any:
 
 def _own_part(value: Any, parameter: Tensor) -> object:
     is_sharded = isinstance(parameter, DTensor)
-    if isinstance(value, Tensor) and (is_sharded or isinstance(value, DTensor)):
-        if value.shape != parameter.shape:
-            raise ValueError(
-                f"it has moments of shape {tuple(value.shape)}, not {tuple(parameter.shape)}"
-            )
-    else:
+    if not (isinstance(value, Tensor) and (is_sharded or isinstance(value, DTensor))):
         return value
+    if value.shape != parameter.shape:
+        raise ValueError(
+            f"it has moments of shape {tuple(value.shape)}, not {tuple(parameter.shape)}"
+        )
     if isinstance(value, DTensor):
         if isinstance(parameter, DTensor) and _is_placed_alike(value, parameter):
             return value.to_local()

@@ -49,8 +49,7 @@ def _by_rows(layer: Linear, input: DTensor, weight: DTensor) -> DTensor:
     terms = _output(output, input, weight, Partial())
     if layer.bias is None:
         return terms
-    total: DTensor = _placed(terms, Replicate()) + layer.bias.to(terms.dtype)  # type: ignore[assignment]
-    return total
+    return _placed(terms, Replicate()) + layer.bias.to(terms.dtype)  # type: ignore[return-value]
 
 
 def _replicated(layer: Linear, input: DTensor, weight: DTensor) -> DTensor:

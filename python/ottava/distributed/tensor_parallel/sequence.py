@@ -207,15 +207,8 @@ def _save(
     ctx: Any, plan: Plan, input: Tensor, x: CastResult, weight: Tensor, weight_amax: Tensor | None
 ) -> None:
     x_t = x.transposed
-    save(
-        ctx,
-        input,
-        x_t.data,
-        (weight,),
-        x_t.scales if weight.requires_grad else None,
-        x.amax,
-        weight_amax,
-    )
+    x_scales = x_t.scales if weight.requires_grad else None
+    save(ctx, input, x_t.data, (weight,), x_scales, x.amax, weight_amax)
     ctx.plan, ctx.input_cast = plan, x_t.cast
     ctx.weight_shape, ctx.weight_dtype = weight.shape, weight.dtype
 
