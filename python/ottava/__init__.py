@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from ottava.conversion import convert, summary
     from ottava.tools.cli.flags import add_arguments
 else:
-    __getattr__ = _hooks.lazy_names(
+    __getattr__, __dir__ = _hooks.lazy_names(
         __name__,
         {name: name for name in ("checking", "distributed", "experts", "fused", "optim")}
         | dict.fromkeys(("CheckError", "check"), "checking")
@@ -60,7 +60,3 @@ __all__ = [
     "summary",
     "sync_scales",
 ]
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})

@@ -41,8 +41,10 @@ def start_adapters() -> None:
         after_import(name, lambda module, adapter=adapter: resolve_name(adapter)(module))  # type: ignore[misc]
 
 
-def lazy_names(package: str, homes: dict[str, str]) -> Callable[[str], object]:
-    """A package's `__getattr__`, which imports each name from its home module on first use."""
+def lazy_names(
+    package: str, homes: dict[str, str]
+) -> tuple[Callable[[str], object], Callable[[], list[str]]]:
+    """A package's `__getattr__` and `__dir__`. Each name is imported from its home on first use."""
 
     def find(name: str) -> object:
         if name not in homes:
@@ -52,4 +54,7 @@ def lazy_names(package: str, homes: dict[str, str]) -> Callable[[str], object]:
         setattr(sys.modules[package], name, found)
         return found
 
-    return find
+    def listed() -> list[str]:
+        return sorted({*vars(sys.modules[package]), *homes} - {"TYPE_CHECKING"})
+
+    return find, listed

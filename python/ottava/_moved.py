@@ -7,6 +7,8 @@ from types import ModuleType
 _HOMES = {
     "ottava.linear": "ottava.nn.linear",
     "ottava.delayed": "ottava.nn.delayed",
+    "ottava.summary": "ottava.conversion.summaries",
+    "ottava.distributed.styles": "ottava.distributed.tensor_parallel.styles",
     "ottava.train": "ottava.tools.train",
     "ottava.train.model": "ottava.tools.train.model",
 }

@@ -1,6 +1,8 @@
 """Marks for torch.compile. Its public decorators would import the compiler, a thousand modules."""
 
+import sys
 from collections.abc import Callable
+from functools import wraps
 from typing import Any, TypeVar
 
 import torch
@@ -23,6 +25,17 @@ def constant_when_compiled(function: Function) -> Function:
 def never_compiled(function: Function) -> Function:
     """The compiler runs this function, and all that it calls, eagerly."""
     return _disable_dynamo(function)  # type: ignore[return-value]
+
+
+def setup_code(function: Function) -> Function:
+    """`never_compiled` for code that programs run once, which must not make them import Dynamo."""
+    uncompiled = never_compiled(function)
+
+    @wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return (uncompiled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+
+    return run  # type: ignore[return-value]
 
 
 @constant_when_compiled

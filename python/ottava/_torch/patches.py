@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
@@ -12,7 +13,7 @@ Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
 def after_import(name: str, callback: Callable[[ModuleType], None]) -> None:
     """Calls back with a module once somebody has imported it, which may be now."""
     if name in sys.modules:
-        callback(sys.modules[name])
+        callback(import_module(name))  # which waits if another thread is still importing it
     else:
         sys.meta_path.insert(0, _Watcher(name, callback))
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
+from ottava._torch.compiler import setup_code
 from ottava.conversion.selection import weight_names
 from ottava.nn.layer import Float8Layer
 from ottava.recipe import Recipe
@@ -36,6 +37,7 @@ def check_weights(
                 )
 
 
+@setup_code
 def hold_weights(
     model: nn.Module, layers: Sequence[nn.Module], mode: str | None, recipe: Recipe
 ) -> None:

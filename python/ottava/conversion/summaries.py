@@ -153,6 +153,6 @@ def _how_it_runs(layer: Float8Layer) -> str:
     running = layer.recipe.on(device)
     native = ops.native_gemms(running.text, device)
     if native == 0:
-        return f"FP8 values, decoded for the product on {device.type}"
-    note = "FP8 tensor cores" if native == 3 else f"FP8 tensor cores for {native} of 3 products"
+        return f"FP8 values, decoded for the GEMM on {device.type}"
+    note = "FP8 tensor cores" if native == 3 else f"FP8 tensor cores for {native} of 3 GEMMs"
     return note if running == layer.recipe else f"{note}, MX exponents folded"

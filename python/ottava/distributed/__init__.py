@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from ottava.distributed.tensor_parallel.overlap import all_gather_matmul, matmul_reduce_scatter
     from ottava.distributed.tensor_parallel.styles import ColwiseParallel, RowwiseParallel
 else:
-    __getattr__ = _hooks.lazy_names(
+    __getattr__, __dir__ = _hooks.lazy_names(
         __name__,
         {"attach": "attachment"}
         | dict.fromkeys(("load", "save"), "checkpoint.folder")

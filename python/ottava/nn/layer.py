@@ -10,6 +10,7 @@ from typing_extensions import Self
 from ottava import _hooks
 from ottava._interrupts import Uninterrupted
 from ottava._ops.layout import history_layout
+from ottava._torch.compiler import setup_code
 from ottava._torch.dtensor import local_part
 from ottava._torch.modules import own_parameters, saved_metadata
 from ottava.nn import delayed
@@ -89,6 +90,7 @@ class Float8Layer(nn.Module):
         """Has the next forward pass look at the weights, as the first one does."""
         self._is_reviewed = False
 
+    @setup_code
     def change_dither(self, **changes: Any) -> None:
         """Replaces fields of the plain weights' Dither."""
         dither = self._dither._replace(**changes)

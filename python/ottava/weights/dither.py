@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ottava._ops import ops
+from ottava._torch.compiler import setup_code
 
 _SAMPLE_RUNS, _RUN = 512, 256
 
@@ -27,11 +28,12 @@ class Dither(NamedTuple):
         return f"{cast}/{'wide' if self.wide else 'narrow'}@{self.origin[0]}x{self.origin[1]}"
 
 
+@setup_code
 def is_coarse(values: Tensor) -> bool:
     """Whether these values need a wide dither. Waits for the device."""
-    if values.is_meta:
-        return False
     sample = values.detach().reshape(-1)
+    if sample.is_meta or type(sample) is not Tensor:  # a fake tensor has no values either
+        return False
     if len(sample) > _SAMPLE_RUNS * _RUN:
         sample = sample.unfold(0, _RUN, len(sample) // _SAMPLE_RUNS)
     return ops.is_coarse(sample.cpu())

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from multiprocessing.context import get_spawning_popen
 from typing import Any, NoReturn, SupportsIndex
 
 import torch
@@ -148,6 +149,11 @@ class Float8Weight(WeightView):
         return other
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        if isinstance(self.store, Packed) and get_spawning_popen() is not None:
+            raise RuntimeError(
+                "a new process would share this weight's memory, which a packed weight cannot do: "
+                "pass the model unconverted, and convert it in that process"
+            )
         if not isinstance(self, torch.nn.Parameter):
             return self.export().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
         spec = self.store.spec

@@ -7,6 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from transformers.pytorch_utils import Conv1D
 
 import ottava
@@ -155,3 +156,25 @@ def test_a_wide_dither_survives_copies_and_resumes(device, mode):
     restarted.load_state_dict(safetensors.torch.load(safetensors.torch.save(layer.state_dict())))
     for other in (fresh, restarted, copy.deepcopy(layer), reloaded(layer)):
         assert_identical(seen(other), seen(layer))
+
+
+@pytest.mark.parametrize("mode", ottava.weights.MODES)
+def test_converting_and_loading_inside_compiled_code_still_look_at_the_values(mode):
+    born = BIRTHS["fp8"](0.02 * torch.randn(64, 64))
+
+    def run(x):
+        layer = ottava.convert(nn.Linear(64, 64, False), weights=mode)
+        layer.load_state_dict({"weight": born})
+        return layer, layer(x)
+
+    torch.compiler.reset()
+    layer, found = torch.compile(run, backend="eager")(torch.eye(64))
+    assert layer.state_dict()._metadata[""]["fp8_wide_dither_v1"] == [True]
+    assert_identical(found, run(torch.eye(64))[1])
+
+
+def test_fake_weights_have_no_values_to_look_at():
+    with FakeTensorMode():
+        layer = ottava.convert(nn.Linear(32, 16))
+        layer(torch.randn(4, 32)).sum().backward()
+    assert layer.weight.grad.shape == (16, 32)

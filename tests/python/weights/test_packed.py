@@ -243,3 +243,9 @@ def test_operators_refuse_what_does_not_fit(device):
     ):
         with pytest.raises((RuntimeError, ValueError)):
             call()
+
+
+def test_a_new_process_cannot_share_a_packed_weight():
+    layer = ottava.convert(nn.Linear(8, 8), weights="packed")
+    with pytest.raises(RuntimeError, match="convert it in that process"):
+        torch.multiprocessing.get_context("spawn").Process(target=print, args=[layer]).start()
