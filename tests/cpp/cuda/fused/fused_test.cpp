@@ -228,10 +228,10 @@ TEST(CudaFused, AGateThatCastsGivesWhatAGateAndACastDo) {
                                     {"e4m3/-1x-1/amax e4m3/-1x-1/amax e5m2/-1x-1/delayed", 1e6F}}) {
     for (const DType dtype : {DType::kBF16, DType::kF32, DType::kF16, DType::kBF16}) {
       SCOPED_TRACE(testing::Message() << name << ", case " << ++n);
-      const auto run = [&](Observer* observer) {
+      const auto run = [&, recipe = parse_recipe(name), factor = drift](Observer* observer) {
         TestContext context(DeviceType::kCuda);
         context.observer = observer;
-        return cast_gate(context, parse_recipe(name), dtype, n % 2 == 0, n % 4 == 0, drift);
+        return cast_gate(context, recipe, dtype, n % 2 == 0, n % 4 == 0, factor);
       };
       PlainCasts plain;
       const Results expected = run(&plain);
