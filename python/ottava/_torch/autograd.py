@@ -25,7 +25,7 @@ def needs_autograd() -> bool:
 
 def apply(function: Any, *arguments: object) -> Any:
     """`function.apply`, after `needs_autograd`. Eager code skips its slow part for torch.func."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         return function.apply(*arguments)
     return super(Function, function).apply(*arguments)
 
